@@ -265,6 +265,9 @@ class TestOtherAllocators(LivenessTestCase):
             from graph_liveness_utils import capture, rand
 
             a = rand(1 << 18)
+            # A cuBLAS handle cannot be made during a capture, but its workspace can.
+            a.dot(a)
+            torch._C._cuda_clearCublasWorkspaces()
             first, _ = capture(lambda: (a.new_empty(50 << 20).numel(), a.dot(a)), warmups=0)
             second, _ = capture(lambda: a.dot(a), warmups=0)
             del first
