@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import json
+import operator
 import statistics
 import sys
 import time
@@ -21,6 +22,7 @@ from workloads import Work
 
 Capture = Callable[[Any, Any], contextlib.AbstractContextManager[Work]]
 Figures = dict[str, float]
+ROUNDS = 40
 
 
 class Captured(NamedTuple):
@@ -86,7 +88,7 @@ class Bench:
             work()
         return Captured(time.perf_counter() - start, graph, replay)
 
-    def capture_cost(self, name: str, work: Work, rounds: int, with_floor: bool = False) -> None:
+    def capture_cost(self, name: str, work: Work, rounds: int = ROUNDS, with_floor: bool = False) -> None:
         print(f"  capturing: {name}", file=sys.stderr)
         torch.cuda.synchronize()
         with torch.cuda.stream(self.stream):
@@ -95,10 +97,11 @@ class Bench:
         if with_floor and self.is_ours:
             ways += [functools.partial(empty_callback, with_tensors=wanted) for wanted in (False, True)]
         times = [[self.capture(work, way).seconds for way in ways] for _ in range(rounds if self.is_ours else 1)]
-        base, checked, *floor = map(min, zip(*times))
-        self.figures |= {f"capture {name}": checked / base, f"added ms {name}": (checked - base) * 1e3}
-        if floor:
-            self.figures |= {f"floor {name}": floor[0] / base, f"boxed floor {name}": floor[1] / base}
+        # The host's speed drifts, so each time is compared with the unchecked one of its own round.
+        base, *others = zip(*times)
+        for label, took in zip(("capture", "floor", "boxed floor"), others):
+            self.figures[f"{label} {name}"] = statistics.median(map(operator.truediv, took, base))
+        self.figures[f"added ms {name}"] = statistics.median(map(operator.sub, others[0], base)) * 1e3
 
     def replay_cost(self, name: str, work: Work) -> None:
         """The median gap between a checked and a raw launch of one graph, which take turns to go first."""
@@ -165,15 +168,15 @@ class Bench:
             except ImportError as error:
                 print(f"Leaving out {name}: {error}", file=sys.stderr)
                 continue
-            self.capture_cost(name, work, rounds=9, with_floor=True)
+            self.capture_cost(name, work, with_floor=True)
             if name == "llama" and self.is_ours:
                 torch.cuda.graph_liveness.set_mode("strict")  # type: ignore[attr-defined]
                 self.replay_cost("strict", work)
                 torch.cuda.graph_liveness.set_mode(None)  # type: ignore[attr-defined]
-        self.capture_cost("crowded", workloads.one_node_per_input(20, live_blocks=100_000), rounds=9)
+        self.capture_cost("crowded", workloads.one_node_per_input(20, live_blocks=100_000))
         # Upstream's tracker would take minutes at the larger sizes.
         for count in (10, 100, 2000, 10_000, 100_000)[: None if self.is_ours else 3]:
-            self.capture_cost(f"{count} nodes", workloads.one_node_per_input(count), rounds=9 if count <= 2000 else 2)
+            self.capture_cost(f"{count} nodes", workloads.one_node_per_input(count), ROUNDS if count <= 2000 else 3)
             work = workloads.few_nodes_many_inputs(count)
             self.replay_cost(f"{count} inputs", work)
         if self.is_ours:
