@@ -106,7 +106,8 @@ class PoolOverwriteCheck final : public StrictCheck {
   }
 
   void onLaunched(CUstream /*stream*/) override {
-    const Trace trace = captureTrace();
+    // A graph that is alone in its pool has no other's value to overwrite.
+    const Trace trace = sharesPool() ? captureTrace() : Trace{};
     StateLock lock;
     if (pool_ != nullptr) {
       (*position_)->replayed = ++pool_->replays;
@@ -123,6 +124,11 @@ class PoolOverwriteCheck final : public StrictCheck {
     std::weak_ptr<Member> producer;
     bool surely_read = false;
   };
+
+  bool sharesPool() const {
+    StateLock lock;
+    return pool_ != nullptr && pool_->members.size() > 1;
+  }
 
   static std::shared_ptr<Member> describeMember(const CapturedGraph& graph) {
     auto member = std::make_shared<Member>();

@@ -1,0 +1,87 @@
+#include <torch/csrc/cuda/liveness/SlotWatcher.h>
+
+#include <torch/csrc/cuda/liveness/PythonTensor.h>
+
+namespace torch::cuda::liveness {
+namespace {
+
+uint64_t dict_changes = 0;
+
+// From now on, each change to the dict counts, as does its death. False before
+// Python 3.12, or if the interpreter's few watchers are all taken.
+bool countChangesOf([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX >= 0x030C0000 && !defined(Py_GIL_DISABLED)
+  static const int watcher =
+      PyDict_AddWatcher([](PyDict_WatchEvent, PyObject*, PyObject*, PyObject*) {
+        ++dict_changes;
+        return 0;
+      });
+  if (watcher >= 0 && PyDict_Watch(watcher, dict) == 0) {
+    return true;
+  }
+  PyErr_Clear();
+#endif
+  return false;
+}
+
+// Null if the module has died.
+py::object attributesOf(const py::weakref& reference) {
+  const py::object module = reference();
+  if (module.is_none()) {
+    return {};
+  }
+  auto attributes = py::reinterpret_steal<py::object>(
+      PyObject_GenericGetDict(module.ptr(), nullptr));
+  if (!attributes) {
+    PyErr_Clear();
+  }
+  return attributes;
+}
+
+} // namespace
+
+void SlotWatcher::add(
+    py::handle module,
+    py::str registry,
+    py::str key,
+    Address address) {
+  slots_.push_back({py::weakref(module), std::move(registry), std::move(key)});
+  contents_.push_back({nullptr, address});
+  looked_up_at_.reset();
+}
+
+void SlotWatcher::lookUpTensors() {
+  looked_up_at_ = dict_changes;
+  const auto item = [&](PyObject* dict, const py::str& key) -> PyObject* {
+    if (dict == nullptr || !PyDict_Check(dict)) {
+      return nullptr;
+    }
+    if (!countChangesOf(dict)) {
+      looked_up_at_.reset();
+    }
+    return PyDict_GetItem(dict, key.ptr());
+  };
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const auto& [module, registry, key] = slots_[i];
+    PyObject* value = item(item(attributesOf(module).ptr(), registry), key);
+    contents_[i].tensor = isTensor(value) ? value : nullptr;
+  }
+}
+
+std::vector<size_t> SlotWatcher::moved() {
+  if (looked_up_at_ != dict_changes) {
+    lookUpTensors();
+  }
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < contents_.size(); ++i) {
+    const auto [tensor, expected] = contents_[i];
+    const Address now =
+        tensor != nullptr ? dataAddress(THPVariable_Unpack(tensor)) : 0;
+    if (now != 0 && now != expected) {
+      positions.push_back(i);
+    }
+  }
+  return positions;
+}
+
+} // namespace torch::cuda::liveness

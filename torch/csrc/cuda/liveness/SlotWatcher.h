@@ -1,0 +1,46 @@
+#pragma once
+
+#include <c10/cuda/CUDAGraphInputs.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <optional>
+#include <vector>
+
+namespace torch::cuda::liveness {
+
+// Watches the parameters and buffers of modules for a change of address. It
+// holds no tensor and no module: swap_tensors refuses a tensor that has even a
+// weak reference. Guarded by the GIL.
+class C10_HIDDEN SlotWatcher {
+ public:
+  using Address = c10::cuda::liveness::Address;
+
+  // The slot is vars(module)[registry][key].
+  void add(py::handle module, py::str registry, py::str key, Address address);
+
+  // The positions of the slots that hold a tensor at another address.
+  std::vector<size_t> moved();
+
+ private:
+  void lookUpTensors();
+
+  struct Slot {
+    py::weakref module;
+    py::str registry;
+    py::str key;
+  };
+  std::vector<Slot> slots_;
+
+  // Apart from the slots, as a replay finds the caches cold and reads only
+  // this.
+  struct Content {
+    // Borrowed from the registry, so it is good only until a dict changes.
+    PyObject* tensor;
+    Address expected;
+  };
+  std::vector<Content> contents_;
+  // The count of dict changes at the last lookup, if each one is counted.
+  std::optional<uint64_t> looked_up_at_;
+};
+
+} // namespace torch::cuda::liveness
