@@ -35,9 +35,17 @@ void noteOutOfHostMemory() noexcept {
   ran_out_of_memory = true;
 }
 
-void warnOfBlindSpots() {
+bool hasUnreportedBlindSpots() {
   if (ran_out_of_memory) {
     noteBlindSpot("some allocations, because host memory ran out");
+  }
+  StateLock lock;
+  return !blindSpots().unreported.empty();
+}
+
+void warnOfBlindSpots() {
+  if (!hasUnreportedBlindSpots()) {
+    return;
   }
   std::vector<std::string> unreported;
   {

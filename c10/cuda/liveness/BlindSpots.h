@@ -12,6 +12,8 @@ namespace c10::cuda::liveness {
 C10_CUDA_API void noteBlindSpot(const std::string& what);
 C10_CUDA_API void noteOutOfHostMemory() noexcept;
 
+C10_CUDA_API bool hasUnreportedBlindSpots();
+
 // Warns of each blind spot once in a process.
 C10_CUDA_API void warnOfBlindSpots();
 

@@ -63,7 +63,7 @@ Input describe(const Block& block, std::vector<Use> uses) {
 }
 
 WatchList::~WatchList() {
-  dropIf([](const Block&) { return true; });
+  clear();
   setFlag(false);
 }
 
@@ -132,6 +132,14 @@ void WatchList::dropIf(function_ref<bool(const Block&)> unwanted) {
       dropped.push_back(unlink(position));
     }
   }
+}
+
+void WatchList::dropPool(PoolId pool) {
+  dropIf([&](const Block& block) { return block.pool == pool; });
+}
+
+void WatchList::clear() {
+  dropIf([](const Block&) { return true; });
 }
 
 void WatchList::reviveRegrownStorages() {

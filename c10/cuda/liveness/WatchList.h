@@ -38,6 +38,8 @@ class C10_CUDA_API WatchList {
   void add(const BlockPtr& block, Use use, const WeakStorage& owner = {});
   // `unwanted` runs under the StateLock.
   void dropIf(function_ref<bool(const Block&)> unwanted);
+  void dropPool(PoolId pool);
+  void clear();
 
   // In order of first use.
   std::vector<Input> inputs();

@@ -22,7 +22,9 @@ TEST(BlindSpots, EachIsToldOnceAndOnlyWhenAsked) {
     noteBlindSpot("host nodes");
     noteOutOfHostMemory();
     REQUIRE(warnings.messages.size() == 2 * round);
+    REQUIRE(hasUnreportedBlindSpots() == (round == 0));
     warnOfBlindSpots();
+    REQUIRE(!hasUnreportedBlindSpots());
     REQUIRE(warnings.messages.size() == 2);
   }
   REQUIRE(

@@ -50,7 +50,7 @@ def _module_tensors(roots: Sequence[torch.nn.Module]) -> Iterator[tuple[torch.nn
 class RebindingCheck:
     def __init__(self, inputs: Sequence[Any], names: Names, roots: Sequence[torch.nn.Module]) -> None:
         self._names = names
-        self._watcher = native().SlotWatcher()
+        self.watcher = native().SlotWatcher()
         self._slots: list[_Slot] = []
         used = {use.address: found for found in inputs if found.alive for use in found.uses}
         addresses = sorted(used)
@@ -59,14 +59,14 @@ class RebindingCheck:
                 # Parameters can be views of one flat buffer, of which the graph reads only some.
                 position = bisect.bisect_left(addresses, start)
                 if position < len(addresses) and addresses[position] < start + tensor.nbytes:
-                    self._watcher.add(module, registry, key, start)
+                    self.watcher.add(module, registry, key, start)
                     found = used[addresses[position]]
                     self._slots.append(_Slot(weakref.ref(module), registry, key, start, tensor.shape, found))
         self._sharers = Counter(slot.address for slot in self._slots)
 
     def findings(self) -> list[Any]:
         """In the shape of the C++ checker's findings."""
-        positions = self._watcher.moved()
+        positions = self.watcher.moved()
         if not positions:
             return []
         moved = [self._slots[position] for position in positions if self._slots[position].holds_new_value()]

@@ -67,8 +67,11 @@ class Tracker:
         _warn_of_blind_spots()
 
     def before_replay(self) -> None:
-        found = self.checker.new_findings()
-        if self._rebinding is not None:
+        if self._rebinding is None:
+            found = self.checker.new_findings()
+        elif (found := self.checker.screen_launch(self._rebinding.watcher)) is None:
+            return
+        else:
             found += [each for each in self._rebound() if _key(each) not in self._dismissed]
             _warn_of_blind_spots()
         if found:

@@ -10,6 +10,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
+#include <torch/csrc/cuda/liveness/SlotWatcher.h>
 
 #ifndef TORCH_GRAPH_LIVENESS_ADDON
 #include <ATen/cuda/CUDAGraph.h>
@@ -127,6 +128,23 @@ void bindResults(py::module& module) {
           "diagnosis", [](const Finding& found) { return *found.diagnosis; });
 }
 
+// All that a sound strict replay needs, in one call, as it finds the caches
+// cold. Returns nothing if it has cleared the launch.
+std::optional<std::vector<Finding>> screenLaunch(
+    Tracker& tracker,
+    SlotWatcher& slots) {
+  std::vector<Finding> findings = [&] {
+    const py::gil_scoped_release no_gil;
+    return tracker.newFindings();
+  }();
+  if (!findings.empty() || !slots.moved().empty() ||
+      hasUnreportedBlindSpots()) {
+    return findings;
+  }
+  tracker.clearForLaunch();
+  return std::nullopt;
+}
+
 void bindTracker(py::module& module) {
   py::class_<Tracker, std::shared_ptr<Tracker>>(
       module, "Tracker", py::module_local(), py::buffer_protocol())
@@ -146,6 +164,7 @@ void bindTracker(py::module& module) {
       .def("all_findings", &Tracker::allFindings, NoGil())
       .def("new_findings", &Tracker::newFindings, NoGil())
       .def("dismiss", &Tracker::dismiss, NoGil())
+      .def("screen_launch", screenLaunch)
       .def("clear_for_launch", &Tracker::clearForLaunch)
       .def("launched", &Tracker::launched, NoGil());
 

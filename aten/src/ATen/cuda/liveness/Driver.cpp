@@ -28,6 +28,12 @@ Driver load() {
   return calls;
 }
 
+bool isCurrent(CUcontext context) {
+  CUcontext current = nullptr;
+  return driver().cuCtxGetCurrent_(&current) == CUDA_SUCCESS &&
+      current == context;
+}
+
 } // namespace
 
 const Driver& driver() {
@@ -93,7 +99,9 @@ std::optional<DriverAllocation> driverAllocationAt(Address address) {
 }
 
 SideCallGuard::SideCallGuard(CUcontext context)
-    : pushed_(driver().cuCtxPushCurrent_v2_(context) == CUDA_SUCCESS) {
+    : pushed_(
+          !isCurrent(context) &&
+          driver().cuCtxPushCurrent_v2_(context) == CUDA_SUCCESS) {
   driver().cuThreadExchangeStreamCaptureMode_(&mode_);
 }
 

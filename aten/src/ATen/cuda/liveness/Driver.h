@@ -42,6 +42,7 @@ using namespace c10::cuda::liveness;
   _(cuStreamQuery, CUstream) \
   _(cuStreamSynchronize, CUstream) \
   _(cuStreamGetCtx, CUstream, CUcontext*) \
+  _(cuCtxGetCurrent, CUcontext*) \
   _(cuCtxPushCurrent_v2, CUcontext) \
   _(cuCtxPopCurrent_v2, CUcontext*) \
   _(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode*) \

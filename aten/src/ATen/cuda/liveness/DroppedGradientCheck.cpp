@@ -73,7 +73,7 @@ class DroppedGradientCheck final : public StrictCheck {
     // A program that steps inside its graphs may well drop other gradients,
     // such as those that a generator's loss leaves in the discriminator.
     if (isAnyRead()) {
-      gradients_.dropIf([](const Block&) { return true; });
+      gradients_.clear();
       gradients_.acknowledge(gradients_.deaths());
     }
     for (Finding& finding : gradients_.deadInputs()) {

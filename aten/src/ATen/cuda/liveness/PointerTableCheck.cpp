@@ -108,7 +108,7 @@ class PointerTableCheck final : public StrictCheck {
       // A program that rewrites its table looks after the entries itself, and
       // may list a new tensor at a freed one's address.
       if (readWords(*table.block, context_) != table.words) {
-        table.targets.dropIf([](const Block&) { return true; });
+        table.targets.clear();
       }
       const uint64_t deaths = table.targets.deaths();
       const size_t before = findings.size();
@@ -124,8 +124,7 @@ class PointerTableCheck final : public StrictCheck {
 
   void onPoolHeld(PoolId pool) override {
     for (Table& table : tables_) {
-      table.targets.dropIf(
-          [&](const Block& block) { return block.pool == pool; });
+      table.targets.dropPool(pool);
     }
   }
 

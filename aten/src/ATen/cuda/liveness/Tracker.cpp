@@ -110,7 +110,7 @@ void Tracker::holdPool(PoolId pool) {
   if (pool == kDefaultPool) {
     return;
   }
-  inputs_->dropIf([&](const Block& block) { return block.pool == pool; });
+  inputs_->dropPool(pool);
   const std::lock_guard lock(mutex_);
   for (const auto& check : checks_) {
     check->onPoolHeld(pool);
@@ -180,8 +180,9 @@ void Tracker::launched() {
   }
   const std::lock_guard lock(mutex_);
   neverThrow("a replay", [&] {
+    CUstream stream = c10::cuda::getCurrentCUDAStream(device_).stream();
     for (const auto& check : checks_) {
-      check->onLaunched(c10::cuda::getCurrentCUDAStream(device_).stream());
+      check->onLaunched(stream);
     }
   });
 }
