@@ -116,6 +116,7 @@ class TestPools(LivenessTestCase):
 
 
 @needs_gpu
+@instantiate_parametrized_tests
 class TestForeignMemory(LivenessTestCase):
     def test_pinned_source_and_destination(self):
         up, down, x = torch.ones(8).pin_memory(), torch.ones(8).pin_memory(), rand(8)
@@ -148,6 +149,17 @@ class TestForeignMemory(LivenessTestCase):
         del out
         self.assertReplays(graph)
         self.assertInputs(graph, [x])
+
+    @parametrize("how", ["resize_", "resize_as_", "out"])
+    def test_empty_pinned_tensor_regrows_in_its_storage(self, how):
+        x, ones, staging = rand(1024), torch.ones(1024), torch.empty(1024, pin_memory=True).resize_(0)
+        grow = {
+            "resize_": lambda: staging.resize_(1024),
+            "resize_as_": lambda: staging.resize_as_(ones),
+            "out": lambda: torch.neg(ones, out=staging),
+        }[how]
+        graph, _ = capture(lambda: x.copy_(grow(), non_blocking=True), warmups=0)
+        self.assertInputs(graph, [x, staging])
 
     def test_pinned_born_right_after_a_fork(self):
         x, branch = rand(8), torch.cuda.Stream()

@@ -112,6 +112,15 @@ Launch::Kind kindOf(std::string_view name) {
   return is_operator ? Launch::Kind::OtherOp : Launch::Kind::NoOp;
 }
 
+bool wasPassed(Address storage, const Launch& launch) {
+  const auto& idle = launch.idle_storages;
+  const auto& arguments = launch.arguments;
+  return std::find(idle.begin(), idle.end(), storage) != idle.end() ||
+      std::any_of(arguments.begin(), arguments.end(), [&](auto& argument) {
+           return argument.storage.address == storage;
+         });
+}
+
 } // namespace
 
 void appendTensor(const Tensor& tensor, Arguments& out) {
@@ -215,6 +224,11 @@ void describeLaunch(
       return is_aten && argument.unread && !is_out(position);
     };
     auto& arguments = launch.arguments;
+    for (size_t i = first; i < arguments.size(); ++i) {
+      if (is_idle(arguments[i])) {
+        launch.idle_storages.push_back(arguments[i].storage.address);
+      }
+    }
     arguments.erase(
         std::remove_if(arguments.begin() + first, arguments.end(), is_idle),
         arguments.end());
@@ -229,7 +243,7 @@ void describeLaunch(
 
 void appendForeignBirths(
     c10::ArrayRef<c10::IValue> outputs,
-    c10::ArrayRef<TensorArgument> inputs,
+    const Launch& launch,
     Arguments& out) {
   const auto visit = [&](const Tensor& tensor) {
     c10::StorageImpl* storage = tensor.defined()
@@ -243,10 +257,7 @@ void appendForeignBirths(
         tensor.numel() == 0) {
       return;
     }
-    const Address address = addressOf(*storage);
-    if (std::none_of(inputs.begin(), inputs.end(), [&](auto& input) {
-          return input.storage.address == address;
-        })) {
+    if (!wasPassed(addressOf(*storage), launch)) {
       appendTensor(tensor, out);
     }
   };

@@ -38,7 +38,7 @@ void describeLaunch(
 // The outputs that an op made outside the caching allocator.
 void appendForeignBirths(
     c10::ArrayRef<c10::IValue> outputs,
-    c10::ArrayRef<TensorArgument> inputs,
+    const Launch& launch,
     Arguments& out);
 
 } // namespace at::cuda::liveness

@@ -243,7 +243,7 @@ void endOp(const RecordFunction& function, RunningOp& op) {
   // set_() returns a storage that it was given, but not as a tensor.
   if (op.name != "aten::set_") {
     c10::SmallVector<TensorArgument, 1> births;
-    appendForeignBirths(outputsOf(function), op.launch.arguments, births);
+    appendForeignBirths(outputsOf(function), op.launch, births);
     for (const TensorArgument& output : births) {
       capture.recording().bornInCapture(output);
     }
