@@ -19,9 +19,12 @@ struct Word {
 constexpr bool mayBeTwoNumbers(Address value) {
   constexpr int32_t kLarge = 1 << 23;
   const auto low = static_cast<int32_t>(static_cast<uint32_t>(value));
-  // As a float, a power of two is a multiple of kLarge too.
+  const int exponent = static_cast<int>((value >> 23) & 0xFF) - 127;
+  const bool is_everyday_float = exponent >= -8 && exponent < 24;
+  // As a float, any power of two is a multiple of kLarge too.
   return value < (uint64_t{1} << 44) &&
-      (low % 16 != 0 || low / kLarge == 0 || low % kLarge == 0);
+      (low % 16 != 0 || low / kLarge == 0 || low % kLarge == 0 ||
+       is_everyday_float);
 }
 
 struct Node {
@@ -69,6 +72,8 @@ struct Launch {
   enum class Kind : uint8_t { AtenOp, OtherOp, NoOp };
   Kind kind = Kind::NoOp;
   SmallVector<TensorArgument, 4> arguments;
+  // The storages of the empty tensors that were left out of `arguments`.
+  SmallVector<Address, 1> idle_storages;
   // The op copied host data to the device, which may be a table of pointers.
   bool uploaded = false;
 

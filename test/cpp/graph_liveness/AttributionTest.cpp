@@ -1,5 +1,7 @@
 #include "Fixtures.h"
 
+#include <c10/util/bit_cast.h>
+
 namespace c10::cuda::liveness::test {
 namespace {
 
@@ -63,7 +65,11 @@ TEST(Attribution, PairsOfNumbersAreToldFromLowPointers) {
        {0x80U, 0xFFFFFF00U, 0xAAAAAAABU, 0x3E000000U, 3U << 23U}) {
     REQUIRE(mayBeTwoNumbers(Address{4} << 32U | low));
   }
+  for (const float scale : {0.75F, -1.5F, 10.F, 255.F, 1e4F, 1e6F}) {
+    REQUIRE(mayBeTwoNumbers(Address{4} << 32U | bit_cast<uint32_t>(scale)));
+  }
   REQUIRE(!mayBeTwoNumbers(0x3'0200'0400));
+  REQUIRE(!mayBeTwoNumbers(0x3'3B7F'FC00) && !mayBeTwoNumbers(0x3'4B80'0400));
   REQUIRE(!mayBeTwoNumbers(0xA'F120'0000));
   REQUIRE(!mayBeTwoNumbers(0x7F00'0000'0006));
   Launch launch = launchOf(Launch::Kind::NoOp, {});
