@@ -31,6 +31,7 @@ def watch(layer):
 REBINDINGS = {
     "attribute": lambda layer: setattr(layer, "bias", new_bias()),
     "entry": lambda layer: layer._parameters.update(bias=new_bias()),
+    "str_subclass": lambda layer: layer._parameters.update({type("Key", (str,), {})("bias"): new_bias()}),
     "registry": lambda layer: setattr(layer, "_parameters", {**layer._parameters, "bias": new_bias()}),
     "data": lambda layer: setattr(layer.bias, "data", torch.ones(4)),
     "offset": lambda layer: setattr(layer.bias, "data", layer.bias.data[1:]),

@@ -7,13 +7,31 @@ namespace {
 
 uint64_t dict_changes = 0;
 
-// From now on, each change to the dict counts, as does its death. False before
-// Python 3.12, or if the interpreter's few watchers are all taken.
+// The names of all registries and slots, as exact strs, so that a search runs
+// no Python code.
+py::set& watchedKeys() {
+  static auto& keys = *new py::set();
+  return keys;
+}
+
+py::str watchKey(const py::str& key) {
+  auto exact = py::reinterpret_steal<py::str>(PyUnicode_FromObject(key.ptr()));
+  if (!exact || !watchedKeys().add(exact)) {
+    throw py::error_already_set();
+  }
+  return exact;
+}
+
+// From now on the dict's death counts, and each change that can affect a slot.
+// False before Python 3.12, or if the interpreter's few watchers are all taken.
 bool countChangesOf([[maybe_unused]] PyObject* dict) {
 #if PY_VERSION_HEX >= 0x030C0000 && !defined(Py_GIL_DISABLED)
-  static const int watcher =
-      PyDict_AddWatcher([](PyDict_WatchEvent, PyObject*, PyObject*, PyObject*) {
-        ++dict_changes;
+  static const int watcher = PyDict_AddWatcher(
+      [](PyDict_WatchEvent, PyObject*, PyObject* key, PyObject*) {
+        if (key == nullptr || !PyUnicode_CheckExact(key) ||
+            PySet_Contains(watchedKeys().ptr(), key) != 0) {
+          ++dict_changes;
+        }
         return 0;
       });
   if (watcher >= 0 && PyDict_Watch(watcher, dict) == 0) {
@@ -42,10 +60,10 @@ py::object attributesOf(const py::weakref& reference) {
 
 void SlotWatcher::add(
     py::handle module,
-    py::str registry,
-    py::str key,
+    const py::str& registry,
+    const py::str& key,
     Address address) {
-  slots_.push_back({py::weakref(module), std::move(registry), std::move(key)});
+  slots_.push_back({py::weakref(module), watchKey(registry), watchKey(key)});
   contents_.push_back({nullptr, address});
   looked_up_at_.reset();
 }

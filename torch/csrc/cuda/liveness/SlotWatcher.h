@@ -16,7 +16,11 @@ class C10_HIDDEN SlotWatcher {
   using Address = c10::cuda::liveness::Address;
 
   // The slot is vars(module)[registry][key].
-  void add(py::handle module, py::str registry, py::str key, Address address);
+  void add(
+      py::handle module,
+      const py::str& registry,
+      const py::str& key,
+      Address address);
 
   // The positions of the slots that hold a tensor at another address.
   std::vector<size_t> moved();
