@@ -1,7 +1,8 @@
 """Measures what the add-on costs while nothing is checked, and prints the figures as JSON.
 
 Run it with TORCH_DEVICE_BACKEND_AUTOLOAD=0. The add-on cannot be unloaded and the host's speed drifts, so forks of this
-process, with and without it, take short turns on one core.
+process, with and without it, take short turns on one core. Loading also rearranges the heap, which the control group
+does not show: docs/performance.md says how far that alone can move the ratio.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from multiprocessing.connection import Connection
 
 import torch
 
-# Each process has a speed of its own, which follows where its heap happens to lie.
 PROCESSES_PER_GROUP = 5
 TURNS = 300
 
