@@ -57,10 +57,14 @@ def time_turn(pipe: Connection) -> float:
     return float(pipe.recv())
 
 
-def main() -> None:
+def time_import() -> float:
     # Not in a fork, which would pay for copying each page that it writes.
     with multiprocessing.get_context("spawn").Pool(1) as fresh:
-        import_milliseconds = fresh.apply(load_addon)
+        return fresh.apply(load_addon)
+
+
+def main() -> None:
+    import_milliseconds = statistics.median(time_import() for _ in range(PROCESSES_PER_GROUP))
     pipes = [start_process(with_addon) for with_addon in [False, True, False] * PROCESSES_PER_GROUP]
     turns = [list(map(time_turn, pipes)) for _ in range(TURNS)]
     stock, addon, control = ([statistics.median(turn[group::3]) for turn in turns] for group in range(3))
