@@ -62,6 +62,15 @@ class TestSlotWatcher(TestCase):
             layer.bias = bias
             self.assertEqual(watcher.moved(), moved)
 
+    @parametrize("content", ["none", "sparse", "meta"])
+    def test_first_lookup_finds_no_memory(self, content):
+        layer = nn.Linear(4, 4)
+        watcher, old = watch(layer), layer.bias
+        layer._parameters["bias"] = {"sparse": torch.ones(4).to_sparse(), "meta": old.to("meta")}.get(content)
+        self.assertEqual(watcher.moved(), [])
+        layer.bias = new_bias()
+        self.assertEqual(watcher.moved(), [1])
+
     def test_slot_added_later(self):
         first, second = nn.Linear(4, 4), nn.Linear(4, 4)
         watcher = watch(first)

@@ -2,8 +2,12 @@
 
 #include <torch/csrc/cuda/liveness/PythonTensor.h>
 
+#include <algorithm>
+
 namespace torch::cuda::liveness {
 namespace {
+
+constexpr Address kCacheLine = 64;
 
 uint64_t dict_changes = 0;
 
@@ -56,6 +60,22 @@ py::object attributesOf(const py::weakref& reference) {
   return attributes;
 }
 
+template <typename Object>
+void appendCacheLines(const Object& object, std::vector<Address>& lines) {
+  const auto start = reinterpret_cast<Address>(&object);
+  for (Address line = start - start % kCacheLine; line < start + sizeof(Object);
+       line += kCacheLine) {
+    lines.push_back(line);
+  }
+}
+
+void prefetch([[maybe_unused]] Address address) {
+#ifdef __GNUC__
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, /*into L2*/ 2);
+#endif
+}
+
 } // namespace
 
 void SlotWatcher::add(
@@ -66,6 +86,7 @@ void SlotWatcher::add(
   slots_.push_back({py::weakref(module), watchKey(registry), watchKey(key)});
   contents_.push_back({nullptr, address});
   looked_up_at_.reset();
+  cache_lines_.clear();
 }
 
 void SlotWatcher::lookUpTensors() {
@@ -86,10 +107,32 @@ void SlotWatcher::lookUpTensors() {
   }
 }
 
+void SlotWatcher::noteCacheLines() {
+  for (const Content& content : contents_) {
+    if (content.tensor == nullptr) {
+      continue;
+    }
+    const at::Tensor& tensor = THPVariable_Unpack(content.tensor);
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    appendCacheLines(tensor, cache_lines_);
+    appendCacheLines(impl, cache_lines_);
+    if (auto* storage = impl.unsafe_storage().unsafeGetStorageImpl()) {
+      appendCacheLines(storage->_mutable_data_ptr_no_checks(), cache_lines_);
+    }
+  }
+  std::sort(cache_lines_.begin(), cache_lines_.end());
+}
+
 std::vector<size_t> SlotWatcher::moved() {
   if (looked_up_at_ != dict_changes) {
     lookUpTensors();
   }
+  if (cache_lines_.empty()) {
+    noteCacheLines();
+  }
+  // The loop below follows three pointers for each slot, one miss after
+  // another.
+  std::for_each(cache_lines_.begin(), cache_lines_.end(), prefetch);
   std::vector<size_t> positions;
   for (size_t i = 0; i < contents_.size(); ++i) {
     const auto [tensor, expected] = contents_[i];

@@ -27,6 +27,7 @@ class C10_HIDDEN SlotWatcher {
 
  private:
   void lookUpTensors();
+  void noteCacheLines();
 
   struct Slot {
     py::weakref module;
@@ -45,6 +46,9 @@ class C10_HIDDEN SlotWatcher {
   std::vector<Content> contents_;
   // The count of dict changes at the last lookup, if each one is counted.
   std::optional<uint64_t> looked_up_at_;
+  // Where the tensors' fields lay at the first lookup, sorted. They are only
+  // prefetched, so a stale one does no harm.
+  std::vector<Address> cache_lines_;
 };
 
 } // namespace torch::cuda::liveness
