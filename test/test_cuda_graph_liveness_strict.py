@@ -56,6 +56,19 @@ class TestReboundParameter(StrictTestCase):
         layer.bias.data = old
         self.assertReplays(graph)
 
+    def test_suppressed_rebinding_hides_no_later_one(self):
+        layer = nn.Linear(8, 8).cuda().requires_grad_(False)
+        graph, _ = capture(lambda: layer.weight + layer.bias.neg())
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "rules").write_text("[rebound-parameter] op:neg")
+            graph_liveness.set_suppression_file(Path(folder, "rules"))
+            self.addCleanup(graph_liveness.set_suppression_file, None)
+            old_bias, layer.bias.data = layer.bias.data, rand(8)
+            self.assertReplays(graph)
+            self.assertReplays(graph)
+            old_weight, layer.weight.data = layer.weight.data, rand(8, 8)
+            self.assertEqual(self.assertDead(graph, kind="rebound-parameter").input.address, old_weight.data_ptr())
+
     def test_updated_in_place_or_rewrapped(self):
         layer, graph, x = self.captured_layer()
         layer.load_state_dict({"weight": rand(8, 8), "bias": rand(8)})

@@ -6,7 +6,7 @@ import bisect
 import logging
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING, Any
 
 from . import _settings
@@ -72,7 +72,7 @@ class Tracker:
         elif (found := self.checker.screen_launch(self._rebinding.watcher)) is None:
             return
         else:
-            found += [each for each in self._rebound() if _key(each) not in self._dismissed]
+            found += self._rebound(ignore=self._dismissed)
             _warn_of_blind_spots()
         if found:
             findings = self._judge(found)
@@ -105,8 +105,9 @@ class Tracker:
             if findings := self._judge(found):
                 warnings.warn(self._report(findings), CUDAGraphInputWarning, stacklevel=2)
 
-    def _rebound(self) -> list[Any]:
-        rebound = self._rebinding.findings() if self._rebinding is not None else []
+    def _rebound(self, ignore: Container[_Key] = ()) -> list[Any]:
+        found = self._rebinding.findings() if self._rebinding is not None else []
+        rebound = [each for each in found if _key(each) not in ignore]
         if not rebound:
             return rebound
         # Once the old memory is freed, the plain finding says more.
