@@ -69,13 +69,6 @@ void appendCacheLines(const Object& object, std::vector<Address>& lines) {
   }
 }
 
-void prefetch([[maybe_unused]] Address address) {
-#ifdef __GNUC__
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<void*>(address), 0, /*into L2*/ 2);
-#endif
-}
-
 } // namespace
 
 void SlotWatcher::add(
@@ -130,9 +123,14 @@ std::vector<size_t> SlotWatcher::moved() {
   if (cache_lines_.empty()) {
     noteCacheLines();
   }
-  // The loop below follows three pointers for each slot, one miss after
-  // another.
-  std::for_each(cache_lines_.begin(), cache_lines_.end(), prefetch);
+#ifdef __GNUC__
+  // Otherwise each slot costs three misses in a row. This has no function of
+  // its own, since GCC drops the call to one that only prefetches.
+  for (const Address line : cache_lines_) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<void*>(line), 0, /*into L2*/ 2);
+  }
+#endif
   std::vector<size_t> positions;
   for (size_t i = 0; i < contents_.size(); ++i) {
     const auto [tensor, expected] = contents_[i];
