@@ -106,14 +106,15 @@ class Bench:
     def replay_cost(self, name: str, work: Work) -> None:
         """The median gap between a checked and a raw launch of one graph, which take turns to go first."""
         _, graph, replay = self.capture(work, self.checker)
-        launches, gaps = [replay, lambda: torch._C._CUDAGraph.replay(graph)], []
+        launches, pairs = [replay, lambda: torch._C._CUDAGraph.replay(graph)], []
         for turn in range(400):
             took = [0.0, 0.0]
             for which in (turn % 2, 1 - turn % 2):
                 torch.cuda.synchronize()
                 took[which] = seconds(launches[which])
-            gaps.append(took[0] - took[1])
-        self.figures[f"replay {name}"] = statistics.median(gaps) * 1e6
+            pairs.append(took)
+        self.figures[f"replay {name}"] = statistics.median(checked - raw for checked, raw in pairs) * 1e6
+        self.figures[f"raw launch {name}"] = statistics.median(raw for _, raw in pairs) * 1e6
 
     def allocation_cost(self) -> None:
         """It must run first, since the allocator's hook cannot be taken off again."""

@@ -32,6 +32,7 @@ ROWS: list[tuple[str, str, float | None]] = [
     ("capture crowded", "capture: 20 ops beside 100,000 live blocks, ratio", 2),
     *((f"replay {size} inputs", f"replay: {size:,} inputs, added us", 1) for size in SIZES),
     ("replay strict", "replay: Llama in strict mode, added us", 50),
+    ("raw launch strict", "  the raw launch, which shows the host's load, us", None),
     ("allocation", "allocate and free beside a checked graph, ratio", 1.05),
     ("allocation noise", "  with checking off on both sides", None),
     ("eager", "eager ops with nothing checked, ratio", 1.01),
