@@ -7,12 +7,13 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 from graph_liveness_utils import LivenessTestCase, borrow, capture, free, mode, needs, needs_gpu, rand, this_line
 from torch import nn
 from torch.cuda import graph_liveness
-from torch.testing._internal.common_utils import run_tests
+from torch.testing._internal.common_utils import instantiate_parametrized_tests, parametrize, run_tests
 
 
 class StrictTestCase(LivenessTestCase):
@@ -36,6 +37,7 @@ class StrictTestCase(LivenessTestCase):
 
 
 @needs_gpu
+@instantiate_parametrized_tests
 class TestReboundParameter(StrictTestCase):
     def captured_layer(self):
         layer, x = nn.Linear(8, 8).cuda().requires_grad_(False), rand(2, 8)
@@ -56,16 +58,20 @@ class TestReboundParameter(StrictTestCase):
         layer.bias.data = old
         self.assertReplays(graph)
 
-    def test_suppressed_rebinding_hides_no_later_one(self):
+    @parametrize("keep_old", [True, False])
+    def test_suppressed_rebinding_is_judged_once_and_hides_no_other(self, keep_old):
         layer = nn.Linear(8, 8).cuda().requires_grad_(False)
         graph, _ = capture(lambda: layer.weight + layer.bias.neg())
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "rules").write_text("[rebound-parameter] op:neg")
+            Path(folder, "rules").write_text("op:neg")
             graph_liveness.set_suppression_file(Path(folder, "rules"))
             self.addCleanup(graph_liveness.set_suppression_file, None)
-            old_bias, layer.bias.data = layer.bias.data, rand(8)
-            self.assertReplays(graph)
-            self.assertReplays(graph)
+            old_bias, layer.bias.data = layer.bias.data if keep_old else None, rand(8)
+            graph.replay()
+            with mock.patch.object(graph._tracker, "checker", wraps=graph._tracker.checker) as checker:
+                graph.replay()
+            checker.screen_launch.assert_called_once()
+            checker.inputs.assert_not_called()
             old_weight, layer.weight.data = layer.weight.data, rand(8, 8)
             self.assertEqual(self.assertDead(graph, kind="rebound-parameter").input.address, old_weight.data_ptr())
 

@@ -72,7 +72,7 @@ class Tracker:
         elif (found := self.checker.screen_launch(self._rebinding.watcher)) is None:
             return
         else:
-            found += self._rebound(ignore=self._dismissed)
+            found += self._rebound(self._dismissed)
             _warn_of_blind_spots()
         if found:
             findings = self._judge(found)
@@ -105,9 +105,11 @@ class Tracker:
             if findings := self._judge(found):
                 warnings.warn(self._report(findings), CUDAGraphInputWarning, stacklevel=2)
 
-    def _rebound(self, ignore: Container[_Key] = ()) -> list[Any]:
+    def _rebound(self, dismissed: Container[_Key] = ()) -> list[Any]:
         found = self._rebinding.findings() if self._rebinding is not None else []
-        rebound = [each for each in found if _key(each) not in ignore]
+        rebound = [
+            each for each in found if _key(each) not in dismissed and ("dead-input", each.input.id) not in dismissed
+        ]
         if not rebound:
             return rebound
         # Once the old memory is freed, the plain finding says more.
