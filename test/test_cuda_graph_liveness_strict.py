@@ -70,8 +70,7 @@ class TestReboundParameter(StrictTestCase):
             graph.replay()
             with mock.patch.object(graph._tracker, "checker", wraps=graph._tracker.checker) as checker:
                 graph.replay()
-            checker.screen_launch.assert_called_once()
-            checker.inputs.assert_not_called()
+            self.assertEqual(checker.method_calls, [mock.call.clear_for_launch()])
             old_weight, layer.weight.data = layer.weight.data, rand(8, 8)
             self.assertEqual(self.assertDead(graph, kind="rebound-parameter").input.address, old_weight.data_ptr())
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,8 +25,15 @@ _Method = Callable[..., Any]
 
 
 class _AddonTracker(Tracker):
-    """Torch 2.13 and later call these two on `_tracker`. The wrappers below have already done their work."""
+    # With it, the C method in addon/module.cpp replays a sound strict graph by itself.
+    screen: object = None
 
+    def captured(self, further_pools: Iterable[tuple[int, int]] = ()) -> None:
+        super().captured(further_pools)
+        if self._rebinding is not None:
+            self.screen = native().make_screen(self.checker, self._rebinding.watcher)
+
+    # Torch 2.13 and later call these two on `_tracker`. The wrappers below have already done their work.
     def stop(self) -> None:
         pass
 

@@ -68,20 +68,15 @@ class Tracker:
 
     def before_replay(self) -> None:
         if self._rebinding is None:
-            found = self.checker.new_findings()
-        elif (found := self.checker.screen_launch(self._rebinding.watcher)) is None:
-            return
-        else:
-            found += self._rebound(self._dismissed)
-            _warn_of_blind_spots()
-        if found:
-            findings = self._judge(found)
-            if findings and self._mode != "warn":
-                raise self._error(findings)
-            self._dismiss(found)
-            if findings:
-                warnings.warn(self._report(findings), CUDAGraphInputWarning, stacklevel=3)
-        self.checker.clear_for_launch()
+            self._settle(self.checker.new_findings())
+        elif (found := self.checker.screen_launch(self._rebinding.watcher)) is not None:
+            self.look_into(found)
+
+    def look_into(self, found: list[Any]) -> None:
+        """Decides on a strict replay that the screening did not clear."""
+        found += self._rebound(self._dismissed)
+        _warn_of_blind_spots()
+        self._settle(found)
 
     def check(self, owners: Iterable[Owner]) -> None:
         if owners:
@@ -104,6 +99,16 @@ class Tracker:
             found = [each for each in self.checker.new_findings() if each.diagnosis.kind == "freed-during-replay"]
             if findings := self._judge(found):
                 warnings.warn(self._report(findings), CUDAGraphInputWarning, stacklevel=2)
+
+    def _settle(self, found: list[Any]) -> None:
+        if found:
+            findings = self._judge(found)
+            if findings and self._mode != "warn":
+                raise self._error(findings)
+            self._dismiss(found)
+            if findings:
+                warnings.warn(self._report(findings), CUDAGraphInputWarning, stacklevel=4)
+        self.checker.clear_for_launch()
 
     def _rebound(self, dismissed: Container[_Key] = ()) -> list[Any]:
         found = self._rebinding.findings() if self._rebinding is not None else []

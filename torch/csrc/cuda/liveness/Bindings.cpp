@@ -8,9 +8,9 @@
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/cuda/liveness/LaunchScreen.h>
 #include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
-#include <torch/csrc/cuda/liveness/SlotWatcher.h>
 
 #ifndef TORCH_GRAPH_LIVENESS_ADDON
 #include <ATen/cuda/CUDAGraph.h>
@@ -126,23 +126,6 @@ void bindResults(py::module& module) {
       .def_readonly("holder", &Finding::holder)
       .def_property_readonly(
           "diagnosis", [](const Finding& found) { return *found.diagnosis; });
-}
-
-// All that a sound strict replay needs, in one call, as it finds the caches
-// cold. Returns nothing if it has cleared the launch.
-std::optional<std::vector<Finding>> screenLaunch(
-    Tracker& tracker,
-    SlotWatcher& slots) {
-  std::vector<Finding> findings = [&] {
-    const py::gil_scoped_release no_gil;
-    return tracker.newFindings();
-  }();
-  if (!findings.empty() || !slots.moved().empty() ||
-      hasUnreportedBlindSpots()) {
-    return findings;
-  }
-  tracker.clearForLaunch();
-  return std::nullopt;
 }
 
 void bindTracker(py::module& module) {

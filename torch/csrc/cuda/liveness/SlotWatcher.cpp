@@ -60,13 +60,8 @@ py::object attributesOf(const py::weakref& reference) {
   return attributes;
 }
 
-template <typename Object>
-void appendCacheLines(const Object& object, std::vector<Address>& lines) {
-  const auto start = reinterpret_cast<Address>(&object);
-  for (Address line = start - start % kCacheLine; line < start + sizeof(Object);
-       line += kCacheLine) {
-    lines.push_back(line);
-  }
+Address cacheLineOf(const void* object, size_t offset = 0) {
+  return (reinterpret_cast<Address>(object) + offset) / kCacheLine * kCacheLine;
 }
 
 } // namespace
@@ -107,13 +102,22 @@ void SlotWatcher::noteCacheLines() {
     }
     const at::Tensor& tensor = THPVariable_Unpack(content.tensor);
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    appendCacheLines(tensor, cache_lines_);
-    appendCacheLines(impl, cache_lines_);
+    cache_lines_.insert(
+        cache_lines_.end(),
+        {cacheLineOf(&tensor),
+         cacheLineOf(&impl.unsafe_storage()),
+         // The offset, the dtype and the flags are its last fields.
+         cacheLineOf(&impl, sizeof(impl) - 32),
+         cacheLineOf(&impl, sizeof(impl) - 1)});
     if (auto* storage = impl.unsafe_storage().unsafeGetStorageImpl()) {
-      appendCacheLines(storage->_mutable_data_ptr_no_checks(), cache_lines_);
+      cache_lines_.push_back(
+          cacheLineOf(&storage->_mutable_data_ptr_no_checks()));
     }
   }
   std::sort(cache_lines_.begin(), cache_lines_.end());
+  cache_lines_.erase(
+      std::unique(cache_lines_.begin(), cache_lines_.end()),
+      cache_lines_.end());
 }
 
 std::vector<size_t> SlotWatcher::moved() {

@@ -58,12 +58,13 @@ class DroppedGradientCheck final : public StrictCheck {
     }
   }
 
-  void onCaptured(const CapturedGraph& /*graph*/) override {
+  bool onCaptured(const CapturedGraph& /*graph*/) override {
     for (const auto& [block, use] : stored_) {
       if (block->died == 0) {
         gradients_.add(block, use);
       }
     }
+    return !stored_.empty();
   }
 
   void collect(CUstream /*stream*/, std::vector<Finding>& findings) override {

@@ -30,7 +30,7 @@ bool isMappedByHand(Address address) {
 
 class ForeignMemoryCheck final : public StrictCheck {
  public:
-  void onCaptured(const CapturedGraph& graph) override {
+  bool onCaptured(const CapturedGraph& graph) override {
     const SideCallGuard guard(graph.context);
     ska::flat_hash_set<uint64_t> seen;
     for (const auto& [use, allocation] : graph.unowned.known_to_driver) {
@@ -65,6 +65,7 @@ class ForeignMemoryCheck final : public StrictCheck {
              Ledger::global().locate(address).block});
       }
     }
+    return !targets_.empty();
   }
 
   void collect(CUstream /*stream*/, std::vector<Finding>& findings) override {

@@ -121,9 +121,9 @@ class InFlightFreeCheck final : public StrictCheck {
     }
   }
 
-  void onCaptured(const CapturedGraph& graph) override {
+  bool onCaptured(const CapturedGraph& graph) override {
     if (!watchCachingAllocator()) {
-      return;
+      return false;
     }
     // Attached here, so that the default mode pays nothing for it.
     [[maybe_unused]] static const bool attached =
@@ -140,6 +140,7 @@ class InFlightFreeCheck final : public StrictCheck {
         inputs_.push_back(input);
       }
     }
+    return !inputs_.empty();
   }
 
   void collect(CUstream /*stream*/, std::vector<Finding>& findings) override {
@@ -159,9 +160,6 @@ class InFlightFreeCheck final : public StrictCheck {
   }
 
   void onLaunched(CUstream stream) override {
-    if (inputs_.empty()) {
-      return;
-    }
     const std::lock_guard lock(flight_->mutex);
     const SideCallGuard guard(flight_->context);
     Event& ended = flight_->ended;

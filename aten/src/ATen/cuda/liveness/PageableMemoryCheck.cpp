@@ -31,7 +31,7 @@ bool isUnmapped([[maybe_unused]] Address address) {
 
 class PageableMemoryCheck final : public StrictCheck {
  public:
-  void onCaptured(const CapturedGraph& graph) override {
+  bool onCaptured(const CapturedGraph& graph) override {
     for (const Use& use : graph.unowned.pageable) {
       if (!watchOwner(use, graph.tensors, owned_)) {
         unowned_.push_back(use);
@@ -40,6 +40,7 @@ class PageableMemoryCheck final : public StrictCheck {
             "memory is unmapped");
       }
     }
+    return !graph.unowned.pageable.empty();
   }
 
   void collect(CUstream /*stream*/, std::vector<Finding>& findings) override {

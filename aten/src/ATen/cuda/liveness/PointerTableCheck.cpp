@@ -77,7 +77,7 @@ class PointerTableCheck final : public StrictCheck {
     }
   }
 
-  void onCaptured(const CapturedGraph& graph) override {
+  bool onCaptured(const CapturedGraph& graph) override {
     context_ = graph.context;
     for (const Input& input : graph.inputs) {
       direct_inputs_.insert(input.id);
@@ -97,6 +97,7 @@ class PointerTableCheck final : public StrictCheck {
     candidates_ = {};
     maybe_written_ = {};
     direct_inputs_ = {};
+    return !tables_.empty();
   }
 
   void collect(CUstream stream, std::vector<Finding>& findings) override {

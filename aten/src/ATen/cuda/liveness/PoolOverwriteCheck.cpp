@@ -76,7 +76,7 @@ class PoolOverwriteCheck final : public StrictCheck {
     }
   }
 
-  void onCaptured(const CapturedGraph& graph) override {
+  bool onCaptured(const CapturedGraph& graph) override {
     const auto member = describeMember(graph);
     StateLock lock;
     pool_id_ = graph.pool;
@@ -90,6 +90,8 @@ class PoolOverwriteCheck final : public StrictCheck {
     bridges_ = std::move(bridges);
     position_ = pool_->members.insert(pool_->members.end(), member);
     seen_ = {};
+    // A later graph may join the pool.
+    return true;
   }
 
   void collect(CUstream /*stream*/, std::vector<Finding>& findings) override {

@@ -35,7 +35,8 @@ class StrictCheck {
 
   virtual void onOp(const Op& /*op*/) {}
   virtual void onUse(const ObservedUse& /*use*/) {}
-  virtual void onCaptured(const CapturedGraph& graph) = 0;
+  // False if it has nothing to watch in this graph, so that it can be dropped.
+  virtual bool onCaptured(const CapturedGraph& graph) = 0;
   virtual void onPoolHeld(PoolId /*pool*/) {}
   // Runs before every launch on `stream`, so it must not wait for the device.
   virtual void collect(CUstream stream, std::vector<Finding>& findings) = 0;

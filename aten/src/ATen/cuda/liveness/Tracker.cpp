@@ -95,15 +95,20 @@ void Tracker::completeInputs(Capture& capture, PoolId pool) {
     return;
   }
   const std::vector<Input> inputs = inputs_->inputs();
+  const CapturedGraph graph{
+      inputs,
+      recording.births(),
+      unowned,
+      tensors,
+      pool,
+      static_cast<CUcontext>(context_)};
+  StrictChecks needed;
   for (const auto& check : checks_) {
-    check->onCaptured(
-        {inputs,
-         recording.births(),
-         unowned,
-         tensors,
-         pool,
-         static_cast<CUcontext>(context_)});
+    if (check->onCaptured(graph)) {
+      needed.push_back(check);
+    }
   }
+  checks_ = std::move(needed);
 }
 
 void Tracker::holdPool(PoolId pool) {

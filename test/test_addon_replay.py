@@ -1,0 +1,77 @@
+# Owner(s): ["module: cuda graphs"]
+"""The add-on's C method that takes the place of the Python wrapper around `replay`."""
+
+import sys
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import torch
+from graph_liveness_utils import LivenessTestCase, capture, free, mode, needs_gpu, rand
+from torch import nn
+from torch.cuda import graph_liveness
+from torch.testing._internal.common_utils import instantiate_parametrized_tests, parametrize, run_tests
+
+
+def our_python_calls(action):
+    calls, package = [], Path(graph_liveness.__file__).parent.parent
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(str(package)):
+            calls.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    # Torch 2.13 and later call this no-op.
+    return [name for name in calls if name != "check_alive"]
+
+
+@needs_gpu
+@instantiate_parametrized_tests
+class TestReplayMethod(LivenessTestCase):
+    def setUp(self):
+        super().setUp()
+        self.layer = nn.Linear(8, 8).cuda().requires_grad_(False)
+        with mode("strict"):
+            self.graph, _ = capture(self.layer.bias.neg)
+
+    def rebind(self):
+        self.old, self.layer.bias.data = self.layer.bias.data, rand(8)
+
+    def test_python_runs_only_for_a_fault(self):
+        self.assertEqual(our_python_calls(self.graph.replay), [])
+        self.rebind()
+        self.assertIn("look_into", our_python_calls(lambda: self.assertDead(self.graph, kind="rebound-parameter")))
+
+    def test_python_screening_agrees(self):
+        """It serves a patched PyTorch, and a `replay` that someone else wrapped first."""
+        self.graph._tracker.screen = None
+        self.assertIn("before_replay", our_python_calls(self.graph.replay))
+        self.rebind()
+        self.assertDead(self.graph, kind="rebound-parameter")
+
+    @parametrize("setting", ["off", "raise"])
+    def test_other_graphs_keep_their_mode(self, setting):
+        x, count = rand(8), torch.zeros((), device="cuda")
+        with mode(setting):
+            graph, _ = capture(lambda: (x + self.layer.bias, count.add_(1)), warmups=0)
+        self.rebind()
+        graph.replay()
+        self.assertEqual(count, torch.ones_like(count))
+        if setting == "raise":
+            free(x)
+            self.assertDead(graph)
+
+    def test_reset_during_the_screening(self):
+        self.rebind()
+        checker = weakref.ref(self.graph._tracker.checker)
+        with mock.patch.object(type(self.graph._tracker), "look_into", lambda *_: self.graph.reset()):
+            self.assertRaisesRegex(RuntimeError, "without a preceding successful capture", self.graph.replay)
+        self.assertIsNone(checker())
+
+
+if __name__ == "__main__":
+    run_tests()
