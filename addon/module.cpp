@@ -36,25 +36,45 @@ py::capsule makeScreen(const py::object& tracker, const py::object& slots) {
       [](void* screen) { delete static_cast<Screen*>(screen); }};
 }
 
-PyObject* replayWhileAlert(py::handle graph) {
-  // Both are held, since another thread may reset the graph.
-  const py::object tracker = graph.attr(replay.tracker_attribute);
-  if (tracker.is_none()) {
-    return PyObject_CallOneArg(replay.stock, graph.ptr());
+// At exit, Python ends a daemon thread by unwinding it without the GIL. So the
+// next three count references by hand, where a destructor would crash.
+PyObject* replayStrict(
+    PyObject* graph,
+    PyObject* tracker,
+    const Screen& screen) {
+  try {
+    if (auto findings = screenLaunch(*screen.tracker, *screen.slots)) {
+      PyObject* found = py::cast(std::move(*findings)).release().ptr();
+      PyObject* none = PyObject_CallMethod(tracker, "look_into", "(N)", found);
+      if (none == nullptr) {
+        return nullptr;
+      }
+      Py_DECREF(none);
+    }
+    PyObject* result = PyObject_CallOneArg(replay.stock, graph);
+    if (result != nullptr) {
+      const py::gil_scoped_release no_gil;
+      screen.tracker->launched();
+    }
+    return result;
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    return nullptr;
   }
-  const py::object capsule = tracker.attr(replay.screen_attribute);
-  if (capsule.is_none()) {
-    return PyObject_CallOneArg(replay.wrapper, graph.ptr());
+}
+
+PyObject* replayChecked(PyObject* graph, PyObject* tracker) {
+  PyObject* capsule = PyObject_GetAttr(tracker, replay.screen_attribute);
+  if (capsule == nullptr) {
+    return nullptr;
   }
-  const Screen& screen = *py::capsule(capsule).get_pointer<Screen>();
-  if (auto findings = screenLaunch(*screen.tracker, *screen.slots)) {
-    tracker.attr("look_into")(std::move(*findings));
+  PyObject* result = nullptr;
+  if (capsule == Py_None) {
+    result = PyObject_CallOneArg(replay.wrapper, graph);
+  } else if (void* screen = PyCapsule_GetPointer(capsule, nullptr)) {
+    result = replayStrict(graph, tracker, *static_cast<Screen*>(screen));
   }
-  PyObject* result = PyObject_CallOneArg(replay.stock, graph.ptr());
-  if (result != nullptr) {
-    const py::gil_scoped_release no_gil;
-    screen.tracker->launched();
-  }
+  Py_DECREF(capsule);
   return result;
 }
 
@@ -62,14 +82,16 @@ PyObject* replayMethod(PyObject* graph, PyObject* /*unused*/) {
   if (*replay.alerts == 0) {
     return PyObject_CallOneArg(replay.stock, graph);
   }
-  try {
-    return replayWhileAlert(graph);
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const std::exception&) {
-    torch::translate_exception_to_python(std::current_exception());
+  // Held to the end, since another thread may reset the graph.
+  PyObject* tracker = PyObject_GetAttr(graph, replay.tracker_attribute);
+  if (tracker == nullptr) {
+    return nullptr;
   }
-  return nullptr;
+  PyObject* result = tracker == Py_None
+      ? PyObject_CallOneArg(replay.stock, graph)
+      : replayChecked(graph, tracker);
+  Py_DECREF(tracker);
+  return result;
 }
 
 py::object makeReplayMethod(

@@ -72,6 +72,26 @@ class TestReplayMethod(LivenessTestCase):
             self.assertRaisesRegex(RuntimeError, "without a preceding successful capture", self.graph.replay)
         self.assertIsNone(checker())
 
+    def test_exit_while_a_daemon_thread_reports(self):
+        source = """
+            import threading, time, torch
+            graph, x = torch.cuda.CUDAGraph(), torch.ones(8, device="cuda")
+            with torch.cuda.graph(graph):
+                x.neg_()
+            del x
+            reporting = threading.Event()
+
+            def report(*_):
+                reporting.set()
+                while True:
+                    time.sleep(0.001)
+
+            type(graph._tracker)._report = report
+            threading.Thread(target=graph.replay, daemon=True).start()
+            print(reporting.wait(60))
+        """
+        self.assertPrints(source, "True", TORCH_CUDA_GRAPH_LIVENESS="strict")
+
 
 if __name__ == "__main__":
     run_tests()
