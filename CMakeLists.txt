@@ -25,10 +25,15 @@ if(TORCH_CUDA)
   Python_add_library(_C MODULE WITH_SOABI addon/module.cpp ${sources})
   target_link_libraries(_C PRIVATE torch_headers torch_python torch_cuda torch_cpu c10_cuda c10 ${CMAKE_DL_LIBS})
   # Calls between our own functions skip the PLT. The allocator hook is that sensitive.
-  target_compile_options(_C PRIVATE -fno-semantic-interposition)
+  target_compile_options(_C PRIVATE -fno-semantic-interposition -fno-plt)
   target_link_options(_C PRIVATE -Wl,-Bsymbolic-functions)
+  # A capture pays mostly for cache misses, so small, joined code is the fastest.
+  target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT has_lto)
   # Parsing torch's headers is most of the build. clang-tidy needs each file's own command.
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+    set_target_properties(_C PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_lto})
     set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
     foreach(group c10/cuda/liveness cuda/liveness/capture cuda/liveness/checks csrc/cuda/liveness)
       set(members ${sources})

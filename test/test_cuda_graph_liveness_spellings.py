@@ -1,5 +1,5 @@
 # Owner(s): ["module: cuda graphs"]
-"""Each name in c10/cuda/liveness/Spellings.h, against the torch that runs this."""
+"""Each name in the two files Spellings.h, against the torch that runs this."""
 
 import inspect
 import mmap

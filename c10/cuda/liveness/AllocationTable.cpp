@@ -5,6 +5,8 @@
 
 namespace c10::cuda::liveness {
 
+constexpr size_t kMostUnindexedFrees = 4096;
+
 AllocationTable& AllocationTable::global() {
   static auto& table = *new AllocationTable();
   return table;
@@ -39,6 +41,13 @@ void AllocationTable::indexAll() try {
   throw;
 }
 
+void AllocationTable::indexFreed() {
+  for (const BlockPtr& block : unindexed_freed_) {
+    freed_in_capture_.insert(block);
+  }
+  unindexed_freed_.clear();
+}
+
 void AllocationTable::updateAdmittedPool() {
   const bool quiet = open_captures_.empty() && dead_input_addresses_.empty() &&
       !during_snapshot_;
@@ -52,13 +61,15 @@ void AllocationTable::ignoreTemporariesOf(PoolId pool) {
   }
 }
 
-void AllocationTable::allocatedUnderLock(const Allocation& allocation) {
+void AllocationTable::allocatedUnderLock(
+    const Allocation& allocation,
+    PoolId pool) {
   BlockPtr block;
   {
     const std::lock_guard lock(mutex_);
     const bool replaces_input =
         dead_input_addresses_.count(allocation.address) != 0;
-    if (open_captures_.empty() && !replaces_input) {
+    if ((open_captures_.empty() || isAdmitted(pool)) && !replaces_input) {
       // A long-lived block must not keep its slot from all later ones.
       if (const auto occupant = recent_.vacateSlotOf(allocation.address)) {
         unindexed_[occupant->address] = *occupant;
@@ -125,7 +136,11 @@ void AllocationTable::markFreed(const BlockPtr& block, Trace trace) {
   (block->memory == MemoryKind::Cached ? cached_ : foreign_).erase(*block);
   markDead(*block, std::move(trace));
   if (!open_captures_.empty()) {
-    freed_in_capture_.insert(block);
+    unindexed_freed_.push_back(block);
+    // Indexing drops the blocks that later ones have replaced.
+    if (unindexed_freed_.size() >= kMostUnindexedFrees) {
+      indexFreed();
+    }
   }
 }
 
@@ -304,6 +319,7 @@ void AllocationTable::closeCapture(Tick opened) {
   updateAdmittedPool();
   if (open_captures_.empty()) {
     freed_in_capture_.clear();
+    unindexed_freed_.clear();
   }
 }
 
@@ -320,6 +336,7 @@ AllocationTable::Location AllocationTable::locate(
     block = foreign_.containing(address);
   }
   if (!block) {
+    indexFreed();
     block = freed_in_capture_.containing(address);
     if (!block || block->died <= freed_after) {
       block = segments_.containing(address);

@@ -24,10 +24,8 @@ class C10_CUDA_API AllocationTable {
 
   // The caching allocator's events.
   void allocated(const Allocation& allocation, PoolId pool = kDefaultPool) {
-    const uint64_t admitted = admitted_.load(std::memory_order_relaxed);
-    if ((admitted != kAnyPool && admitted != codeOf(pool)) ||
-        !recent_.add(allocation)) {
-      allocatedUnderLock(allocation);
+    if (!isAdmitted(pool) || !recent_.add(allocation)) {
+      allocatedUnderLock(allocation, pool);
     }
   }
   void freed(Address address) {
@@ -94,12 +92,17 @@ class C10_CUDA_API AllocationTable {
   static uint64_t codeOf(PoolId pool) {
     return pool.first << 32U | pool.second;
   }
+  bool isAdmitted(PoolId pool) const {
+    const uint64_t admitted = admitted_.load(std::memory_order_relaxed);
+    return admitted == kAnyPool || admitted == codeOf(pool);
+  }
 
-  void allocatedUnderLock(const Allocation& allocation);
+  void allocatedUnderLock(const Allocation& allocation, PoolId pool);
   void freedUnderLock(Address address);
   void updateAdmittedPool();
   BlockPtr index(const Allocation& allocation);
   void indexAll();
+  void indexFreed();
   Trace traceIfNeeded(const Block& block, std::unique_lock<std::mutex>& lock);
   void markFreed(const BlockPtr& block, Trace trace);
   std::vector<BlockPtr> takeMappingsIn(Address begin, Address end);
@@ -118,6 +121,8 @@ class C10_CUDA_API AllocationTable {
   BlockIndex foreign_;
   BlockIndex segments_;
   BlockIndex freed_in_capture_;
+  // They too are indexed only for a lookup, in the order of their deaths.
+  std::vector<BlockPtr> unindexed_freed_;
   // By address and size. They may overlap.
   std::map<std::pair<Address, size_t>, std::weak_ptr<Block>> mappings_;
   // The addresses of dead inputs, whose next owners are worth a trace.

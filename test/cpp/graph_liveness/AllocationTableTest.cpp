@@ -137,6 +137,39 @@ TEST(AllocationTable, AFreedBlockStaysFindableUntilTheLastCaptureCloses) {
   EXPECT_EQ(block.use_count(), 1);
 }
 
+TEST(AllocationTable, OfManyFreesAtOneAddressTheLastIsFoundAndFewAreKept) {
+  Machine m;
+  const Tick opened = m.table.openCapture();
+  const std::weak_ptr<Block> first = m.allocate(0);
+  BlockPtr last;
+  for (int i = 0; i < 10'000; ++i) {
+    m.table.freed(at(0));
+    last = m.allocate(0);
+  }
+  m.table.freed(at(0));
+  EXPECT_TRUE(first.expired());
+  EXPECT_EQ(m.table.locate(at(0), opened).block, last);
+  m.table.closeCapture(opened);
+}
+
+TEST(AllocationTable, IgnoredTemporariesAreFoundHoweverManyThereAre) {
+  Machine m;
+  const Tick opened = m.table.openCapture();
+  m.table.ignoreTemporariesOf(kPoolA);
+  const Tick before = m.table.now();
+  for (size_t i = 0; i < kSegmentUnits; ++i) {
+    m.table.allocated(units(kInA + i), kPoolA);
+  }
+  for (size_t i = 0; i < kSegmentUnits; i += 3) {
+    m.table.freed(at(kInA + i));
+  }
+  EXPECT_EQ(m.table.now(), before);
+  for (size_t i = 0; i < kSegmentUnits; ++i) {
+    EXPECT_EQ(isAllocated(m.table, at(kInA + i)), (i % 3 != 0));
+  }
+  m.table.closeCapture(opened);
+}
+
 TEST(AllocationTable, TheAllocatorsBlockOutranksAnImportInsideIt) {
   Machine m;
   m.table.allocated(units(0, 4));

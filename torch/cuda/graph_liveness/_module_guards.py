@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from ._forward_code import (
 )
 from ._guard import Captured, Failure, Guard, Hindsight, address_of, describe
 from ._guard_kinds import Diagnosis
+from ._native import native
 from ._step_code import StepCode
 
 Module = torch.nn.Module
@@ -30,7 +30,6 @@ _SEQUENCES = (torch.nn.Sequential, torch.nn.ModuleList)
 # Where the wrappers of torch.compile() and of checkpointing keep their module.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _SETTINGS = (bool, int, float, str, tuple)
-_PLAIN = frozenset({*_SETTINGS, type(None), dict, OrderedDict, set})
 
 
 class ModuleGuard(Guard):
@@ -228,14 +227,6 @@ def _likeness(module: Module) -> object:
     )
 
 
-def _tensor_attributes(module: Module) -> list[tuple[str, torch.Tensor]]:
-    """isinstance() is slow to say no, since Tensor has a metaclass."""
-    attributes, tensor = vars(module), torch.Tensor
-    if _PLAIN.issuperset(map(type, attributes.values())):
-        return []
-    return [it for it in attributes.items() if tensor in type(it[1]).__mro__]
-
-
 def _tensors_of(module: Module) -> Iterable[object]:
     yield from _entries(module, "_parameters").values()
     yield from _entries(module, "_buffers").values()
@@ -245,13 +236,14 @@ class _Walk:
     def __init__(self, captured: Captured) -> None:
         self.captured = captured
         self.guards: list[Guard] = []
-        self._matters: dict[int, bool] = {}
+        self.matters: dict[int, bool] = {}
+        self._tensor_attributes = native().tensor_attributes_of
 
     def visit(self, module: Module, name: str) -> bool:
         """Returns whether the graph has any work of this module's."""
-        if id(module) in self._matters:
-            return self._matters[id(module)]
-        ran = self._matters[id(module)] = id(module) in self.captured.modules
+        if id(module) in self.matters:
+            return self.matters[id(module)]
+        ran = self.matters[id(module)] = id(module) in self.captured.modules
         first = len(self.guards)
         selections: dict[str, str] = {}
         for key, child in _entries(module, "_modules").items():
@@ -265,14 +257,14 @@ class _Walk:
                     )
         for attribute, choices in selections.items():
             self.guards.append(_Selection(module, name, attribute, choices))
-        for key, value in _tensor_attributes(module):
+        for key, value in self._tensor_attributes(module).items():
             if self._is_source(value, ran):
                 self.guards.append(_TensorAttribute(module, name, key))
         if ran and reads_training(module):
             told = self.captured.training_flags.get(id(module))
             self.guards.append(_TrainingFlag(module, name, told))
         # Its parent, or compiled code, may use its tensors without calling it.
-        matters = self._matters[id(module)] = (
+        matters = self.matters[id(module)] = (
             ran
             or len(self.guards) > first
             or any(self._is_source(it, ran) for it in _tensors_of(module))
@@ -292,19 +284,22 @@ class _Walk:
             address_of(value)
             for module in modules
             if module is not None
-            for value in (*_tensors_of(module), *vars(module).values())
+            for value in (
+                *_tensors_of(module),
+                *self._tensor_attributes(module).values(),
+            )
         }
 
     def _selectors(self, module: Module, choices: Module) -> list[str]:
         entries = _entries(choices, "_modules").items()
-        ran = {it for it, entry in entries if self._matters.get(id(entry))}
+        ran = {it for it, entry in entries if self.matters.get(id(entry))}
         attributes = _own_attributes(module).items()
         return [key for key, value in attributes if ran and ran == {*_keys_in(value)}]
 
 
 def guard_modules(captured: Captured) -> list[Guard]:
     walk = _Walk(captured)
-    for reference in captured.modules.values():
-        if (module := reference()) is not None:
+    for key, reference in captured.modules.items():
+        if key not in walk.matters and (module := reference()) is not None:
             walk.visit(module, type(module).__name__)
     return walk.guards

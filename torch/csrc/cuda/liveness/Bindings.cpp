@@ -2,9 +2,9 @@
 
 #include <ATen/cuda/CUDAGraphLiveness.h>
 #include <ATen/cuda/liveness/GraphChecker.h>
+#include <ATen/cuda/liveness/Spellings.h>
 #include <ATen/cuda/liveness/capture/Workspaces.h>
 #include <ATen/cuda/liveness/checks/Check.h>
-#include <c10/cuda/liveness/Spellings.h>
 #include <c10/cuda/liveness/StackStore.h>
 #include <torch/csrc/cuda/liveness/Converter.h>
 #include <torch/csrc/cuda/liveness/Modules.h>
@@ -148,6 +148,7 @@ void initCheckerBindings(PyObject* module) {
   });
   target.def("set_owner_classes", &setOwnerClasses);
   target.def("storages_of", &storagesOf);
+  target.def("tensor_attributes_of", &tensorAttributesOf);
   target.def(
       "find_instances", [](py::handle type) { return findInstances(type); });
   target.def("note_storage_slice", [](const at::Storage& slice) {

@@ -33,18 +33,17 @@ bool hasGradient(py::handle group) {
 
 } // namespace
 
-void CallLog::noteOp(std::optional<bool> training) {
-  const c10::SmallVector<PyObject*, 16> callers = findCallers();
+void CallLog::noteOp(
+    const c10::cuda::liveness::Trace& trace,
+    std::optional<bool> training) {
   {
+    const size_t chain = takeCallers().hash;
     const std::lock_guard lock(mutex_);
-    const size_t known = seen_.size();
-    seen_.insert(callers.begin(), callers.end());
-    if (callers.empty() || (seen_.size() == known && !training.has_value())) {
+    if (chain == 0 || (!seen_.insert(chain).second && !training.has_value())) {
       return;
     }
   }
-  const c10::cuda::liveness::Trace trace =
-      c10::cuda::liveness::captureTrace(/*with_cpp=*/false);
+  const c10::SmallVector<PyObject*, 16> callers = findCallers();
   const py::gil_scoped_acquire gil;
   const py::error_scope pending_error;
   PyObject* innermost = nullptr;

@@ -13,8 +13,10 @@ namespace torch::cuda::liveness {
 // those ops, so it runs no Python code. Create and destroy it with the GIL.
 class C10_HIDDEN CallLog {
  public:
-  // The thread starts an op. It takes the GIL for each new caller.
-  void noteOp(std::optional<bool> training);
+  // See Handler::onOp(). It takes the GIL for each new chain of callers.
+  void noteOp(
+      const c10::cuda::liveness::Trace& trace,
+      std::optional<bool> training);
 
   // The rest needs the GIL. All are by the id of the module or optimizer.
   // Weak references, outermost first.
@@ -32,7 +34,8 @@ class C10_HIDDEN CallLog {
   void noteOptimizer(py::handle optimizer);
 
   std::mutex mutex_;
-  ska::flat_hash_set<PyObject*> seen_;
+  // The hashes of those chains.
+  ska::flat_hash_set<size_t> seen_;
 };
 
 } // namespace torch::cuda::liveness

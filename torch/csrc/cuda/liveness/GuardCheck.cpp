@@ -7,7 +7,6 @@
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 #include <torch/csrc/cuda/liveness/ValueWatcher.h>
 
-#include <algorithm>
 #include <atomic>
 
 namespace c10::cuda::liveness {
@@ -75,7 +74,7 @@ class GuardCheck final : public Check {
             modules,
             std::exchange(calls.training_flags, {}),
             std::exchange(calls.optimizers, {}),
-            usedAddresses(graph),
+            graph.usedAddresses(),
             survivors(graph),
             linesLater(graph.record),
             py::cpp_function(
@@ -138,17 +137,6 @@ class GuardCheck final : public Check {
   }
 
  private:
-  static std::vector<Address> usedAddresses(const CapturedGraph& graph) {
-    std::vector<Address> used;
-    for (const Input& input : graph.inputs) {
-      for (size_t i = 0; input.alive && i < input.uses.size(); ++i) {
-        used.push_back(input.uses[i].address);
-      }
-    }
-    std::sort(used.begin(), used.end());
-    return used;
-  }
-
   static std::set<Address> survivors(const CapturedGraph& graph) {
     std::set<Address> alive;
     for (const BlockPtr& block : graph.pool_births) {

@@ -78,6 +78,17 @@ std::vector<Address> storagesOf(py::handle module) {
   return storages;
 }
 
+py::dict tensorAttributesOf(py::handle module) {
+  py::dict tensors;
+  static PyObject* const attributes = PyUnicode_InternFromString("__dict__");
+  forEachEntry(module, attributes, [&](auto key, auto /*text*/, auto value) {
+    if (isTensor(value)) {
+      tensors[key] = py::handle(value);
+    }
+  });
+  return tensors;
+}
+
 void ModuleWalker::visitOwn(py::handle module, const std::string& prefix) {
   for (const py::handle registry : {parameters_, buffers_}) {
     forEachEntry(module, registry, [&](auto key, auto text, auto value) {

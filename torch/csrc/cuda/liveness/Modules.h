@@ -46,6 +46,8 @@ py::list findInstances(py::handle type, bool only_young = false);
 // The start of the storage of each tensor that the module itself has, as a
 // parameter, a buffer or a plain attribute.
 std::vector<Address> storagesOf(py::handle module);
+// Its plain attributes that are tensors, by name.
+py::dict tensorAttributesOf(py::handle module);
 
 // A parameter or buffer: vars(module)[registry][key].
 struct C10_HIDDEN ModuleTensor {

@@ -1,5 +1,5 @@
+#include <ATen/cuda/liveness/Spellings.h>
 #include <ATen/cuda/liveness/checks/Check.h>
-#include <c10/cuda/liveness/Spellings.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/cuda/liveness/Modules.h>

@@ -96,7 +96,7 @@ void PythonHandler::warn(const c10::cuda::liveness::CoverageGap& gap) {
 
 // It takes the GIL once for each module or optimizer, and not for each op.
 void PythonHandler::onNewInput() {
-  const auto [module, steppers] = takeCallers();
+  const auto [module, steppers, hash] = takeCallers();
   const auto is_new = [](PyObject* caller, std::atomic<PyObject*>& last) {
     return caller != nullptr && last.exchange(caller) != caller;
   };
@@ -116,8 +116,10 @@ void PythonHandler::onNewInput() {
   }
 }
 
-void PythonHandler::onOp(std::optional<bool> training) {
-  objects_->calls.noteOp(training);
+void PythonHandler::onOp(
+    const c10::cuda::liveness::Trace& at,
+    std::optional<bool> training) {
+  objects_->calls.noteOp(at, training);
 }
 
 void PythonHandler::noteOwner(py::handle owner) {

@@ -28,7 +28,8 @@ class C10_HIDDEN PythonHandler final : public c10::cuda::liveness::Handler {
       c10::cuda::liveness::Action action) override;
   void warn(const c10::cuda::liveness::CoverageGap& gap) override;
   void onNewInput() override;
-  void onOp(std::optional<bool> training) override;
+  void onOp(const c10::cuda::liveness::Trace& at, std::optional<bool> training)
+      override;
   std::vector<at::TensorBase> findTensors(bool only_young) override;
 
   // The modules and optimizers that it was given, and those whose calls used an

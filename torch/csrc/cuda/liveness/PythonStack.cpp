@@ -1,6 +1,6 @@
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 
-#include <c10/cuda/liveness/Spellings.h>
+#include <ATen/cuda/liveness/Spellings.h>
 #include <c10/util/flat_hash_map.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/cuda/liveness/PythonFrames.h>
@@ -13,6 +13,7 @@
 namespace torch::cuda::liveness {
 namespace {
 
+namespace spelling = c10::cuda::liveness::spelling;
 using c10::cuda::liveness::Frame;
 
 constexpr size_t kMaxFrames = 1024;
@@ -78,6 +79,7 @@ struct Position {
   std::unique_ptr<Fingerprint<std::string>> fingerprint;
   uint32_t version = 0;
   bool is_in_step = false;
+  bool is_in_forward = false;
 
   bool isStillOf(PyCodeObject* code) const {
     return frame != nullptr && version == versionOf(code) &&
@@ -103,6 +105,11 @@ class Walker final : public c10::cuda::liveness::PythonWalker {
            THPRawFrame_next(thread, &cursor) != 0) {
       const Position& position = positionAt(cursor.code, cursor.offset);
       frames.push_back(position.frame);
+      if (cursor.code == wanted || position.is_in_step ||
+          position.is_in_forward) {
+        found.hash = c10::twang_mix64(
+            found.hash + reinterpret_cast<uintptr_t>(cursor.first_local));
+      }
       if (cursor.code == wanted) {
         found.module = cursor.first_local;
       } else if (position.is_in_step && steppers < found.steppers.size()) {
@@ -134,7 +141,8 @@ class Walker final : public c10::cuda::liveness::PythonWalker {
               ? std::make_unique<Fingerprint<std::string>>(fingerprintOf(code))
               : nullptr,
           version,
-          frame->function == c10::cuda::liveness::spelling::kOptimizerStep};
+          frame->function == spelling::kOptimizerStep,
+          frame->function == spelling::kModuleForward};
     }
     return known;
   }
@@ -170,7 +178,6 @@ void noteFirstArgumentOf(PyObject* code) {
 }
 
 c10::SmallVector<PyObject*, 16> findCallers() {
-  namespace spelling = c10::cuda::liveness::spelling;
   c10::SmallVector<PyObject*, 16> found;
   PyThreadState* thread =
       canUsePython() ? PyGILState_GetThisThreadState() : nullptr;

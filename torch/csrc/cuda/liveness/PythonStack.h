@@ -43,6 +43,8 @@ struct Callers {
   // The first arguments of the innermost functions with an optimizer's method's
   // name. They can be anything.
   std::array<PyObject*, 3> steppers{};
+  // Of what findCallers() would give. 0 if that is nothing.
+  size_t hash = 0;
 };
 // What this thread's last walk noted.
 Callers takeCallers();

@@ -23,12 +23,7 @@ class ReboundParameterCheck final : public Check {
   explicit ReboundParameterCheck(const CapturedGraph& graph)
       : inputs_(graph.watched) {
     auto* handler = dynamic_cast<python::PythonHandler*>(&graph.handler);
-    std::set<Address> used;
-    for (const Input& input : graph.inputs) {
-      for (size_t i = 0; input.alive && i < input.uses.size(); ++i) {
-        used.insert(input.uses[i].address);
-      }
-    }
+    const std::vector<Address> used = graph.usedAddresses();
     if (handler == nullptr || used.empty()) {
       return;
     }
@@ -78,12 +73,12 @@ class ReboundParameterCheck final : public Check {
     std::optional<DimVector> buffer_shape;
   };
 
-  void watch(const python::ModuleTensor& found, const std::set<Address>& used) {
+  void watch(const python::ModuleTensor& found, ArrayRef<Address> used) {
     const at::Tensor& tensor = found.tensor;
     const Address start = python::dataAddress(tensor);
     // Parameters can be views of one buffer, of which the graph reads only
     // some.
-    const auto use = used.lower_bound(start);
+    const auto* use = std::lower_bound(used.begin(), used.end(), start);
     if (start == 0 || use == used.end() ||
         *use >= start + tensor.numel() * tensor.itemsize()) {
       return;

@@ -31,8 +31,9 @@ class TORCH_CUDA_CPP_API Handler {
 
   // The calling thread has just made the capture's first use of an input.
   virtual void onNewInput() {}
-  // The calling thread starts an op of a strict capture. See trainingFlagOf().
-  virtual void onOp(std::optional<bool> /*training*/) {}
+  // The calling thread starts an op of a strict capture, and has just taken
+  // that trace. See trainingFlagOf().
+  virtual void onOp(const Trace& /*at*/, std::optional<bool> /*training*/) {}
   // Every tensor that the program can be shown to hold, which may be slow, or
   // only some that it has made lately.
   virtual std::vector<at::TensorBase> findTensors(bool /*only_young*/) {

@@ -151,6 +151,10 @@ void appendTensor(const at::TensorBase& tensor, Arguments& out) {
   const TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   StorageImpl* storage = plainStorage(impl);
   if (storage == nullptr) {
+    // The casts are slow, and most such tensors are merely empty.
+    if (impl.unsafe_storage()) {
+      return;
+    }
     if (const auto* coo = dynamic_cast<const at::SparseTensorImpl*>(&impl)) {
       appendTensor(coo->indices(), out);
       appendTensor(coo->values(), out);

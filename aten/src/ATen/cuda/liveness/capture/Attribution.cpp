@@ -37,6 +37,9 @@ const Launch::Start* firstAfter(
 // The argument whose storage holds the address: of several, the one that starts
 // at it or last before it.
 const TensorArgument* argumentAt(const Launch& launch, Address address) {
+  if (!launch.span.contains(address)) {
+    return nullptr;
+  }
   const auto& starts = launch.starts;
   const auto* after = firstAfter(starts, address);
   const auto holder = [&](const Launch::Start& start) {
@@ -50,9 +53,14 @@ const TensorArgument* argumentAt(const Launch& launch, Address address) {
 void sortStarts(Launch& launch) {
   const auto& arguments = launch.arguments;
   launch.starts.reserve(arguments.size());
+  Address first = ~Address{0};
+  Address end = 0;
   for (size_t i = 0; i < arguments.size(); ++i) {
     launch.starts.push_back({arguments[i].data, i});
+    first = std::min(first, arguments[i].storage.address);
+    end = std::max(end, arguments[i].storage.end());
   }
+  launch.span = {first, first < end ? end - first : 0};
   // Of equal addresses argumentAt picks the last, which must be one read.
   const auto rank = [&](const Launch::Start& start) {
     const TensorArgument& argument = arguments[start.position];

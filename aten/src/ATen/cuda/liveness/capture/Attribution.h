@@ -90,6 +90,8 @@ struct Launch {
   };
   // Of the arguments, in order.
   SmallVector<Start, 4> starts;
+  // From their storages' first byte to their last. Most words lie outside.
+  Allocation span;
   bool counted_all = false;
 };
 

@@ -398,6 +398,9 @@ void Capture::collect(
       /*exact=*/op != nullptr && !op->deferred,
       &began_at_,
       postponed != nullptr ? &postponed->snapshot : nullptr);
+  if (postponed == nullptr) {
+    site.setPythonTrace(source.python_trace);
+  }
   SmallVector<Recorder::Located, 4> uses;
   References references = attribute(scan.nodes, launch, workspaces);
   dropOwn(references);

@@ -1,9 +1,9 @@
 #include <ATen/cuda/liveness/capture/InputCollector.h>
 
+#include <ATen/cuda/liveness/Spellings.h>
 #include <c10/cuda/liveness/Coverage.h>
 #include <c10/cuda/liveness/DeleterHook.h>
 #include <c10/cuda/liveness/Names.h>
-#include <c10/cuda/liveness/Spellings.h>
 #include <c10/cuda/liveness/StackStore.h>
 
 #include <algorithm>

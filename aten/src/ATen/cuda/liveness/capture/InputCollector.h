@@ -28,6 +28,10 @@ class CallSite {
       const LaunchSnapshot* snapshot = nullptr)
       : op_(op), fallback_(fallback), snapshot_(snapshot), exact_(exact) {}
 
+  // Spares it a walk of the Python stack.
+  void setPythonTrace(std::optional<Trace> trace) {
+    trace_ = std::move(trace);
+  }
   std::string_view op();
   Use use(const Reference& reference, bool needs_cpp_stack = true);
   // True once after each time that it took the stacks.

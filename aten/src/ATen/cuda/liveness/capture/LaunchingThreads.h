@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/cuda/liveness/Spellings.h>
+#include <ATen/cuda/liveness/Spellings.h>
 #include <c10/util/thread_name.h>
 
 #include <algorithm>

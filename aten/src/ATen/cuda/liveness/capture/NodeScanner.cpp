@@ -1,8 +1,8 @@
 #include <ATen/cuda/liveness/capture/NodeScanner.h>
 
+#include <ATen/cuda/liveness/Spellings.h>
 #include <c10/cuda/liveness/Coverage.h>
 #include <c10/cuda/liveness/Names.h>
-#include <c10/cuda/liveness/Spellings.h>
 
 #include <algorithm>
 #include <cstring>

@@ -14,6 +14,8 @@ struct Op : OpContext {
   bool deferred = false;
   // It is an operator, or runs inside one.
   bool in_operator = false;
+  // Its Python stack, if a strict capture has taken that already.
+  std::optional<Trace> python_trace;
 
   // The last node that it added itself. May be null.
   const void* last_node = nullptr;

@@ -1,13 +1,14 @@
 #include <ATen/cuda/liveness/capture/OpObserver.h>
 
 #include <ATen/core/function_schema.h>
+#include <ATen/cuda/liveness/Spellings.h>
 #include <ATen/cuda/liveness/capture/Arguments.h>
 #include <ATen/cuda/liveness/capture/Capture.h>
 #include <ATen/cuda/liveness/capture/UncapturedOp.h>
 #include <ATen/record_function.h>
 #include <c10/cuda/liveness/AllocatorWatcher.h>
 #include <c10/cuda/liveness/Names.h>
-#include <c10/cuda/liveness/Spellings.h>
+#include <c10/cuda/liveness/StackStore.h>
 
 #include <algorithm>
 
@@ -117,7 +118,7 @@ auto overloadOf(const Function* function)
 }
 
 void recordStart(
-    const Op& op,
+    Op& op,
     ArrayRef<const IValue> inputs,
     const Op* parent,
     Capture& capture) {
@@ -125,8 +126,13 @@ void recordStart(
   const std::optional<bool> training = trainingFlagOf(op.name, inputs);
   if (training.has_value() || parent == nullptr ||
       parent->launch.kind != Launch::Kind::AtenOp) {
+    const Trace trace = captureTrace(/*with_cpp=*/false);
     if (const auto handler = capture.handler()) {
-      handler->onOp(training);
+      handler->onOp(trace, training);
+    }
+    // Any other op may run Python before it launches.
+    if (op.launch.kind == Launch::Kind::AtenOp) {
+      op.python_trace = trace;
     }
   }
 }
@@ -241,7 +247,7 @@ bool mayAllocateUnseen(const at::RecordFunction& allocation) {
 
 bool canSkip(const at::RecordFunction& function, OpRole role) {
   if (role != OpRole::OnlyAllocates) {
-    return role == OpRole::NeverLaunches ||
+    return role == OpRole::NeverLaunches || role == OpRole::CallsAllocation ||
         (role == OpRole::MattersIfStrict && !any_is_strict);
   }
   // Strict mode must know which block a kernel outside any op was passed.
@@ -269,9 +275,9 @@ std::unique_ptr<Context> enterUncaptured(
 }
 
 std::unique_ptr<Context> beginOp(const at::RecordFunction& function) {
-  const AtenOp* aten_op = findAtenOp(function.name());
+  const AtenOp* aten_op = findAtenOp(function);
   if (any_is_strict) {
-    Recorder::countOp(aten_op, function.scope());
+    Recorder::noteOp(aten_op, function.scope());
   }
   if (aten_op != nullptr && canSkip(function, aten_op->role)) {
     return nullptr;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include <cstdint>
 #include <string>
 
@@ -12,6 +14,8 @@ enum class OpRole : uint8_t {
   // The same, but strict mode needs its training flag or its gradient.
   MattersIfStrict,
   OnlyAllocates,
+  // It leaves even that to the op that it calls.
+  CallsAllocation,
 };
 
 struct AtenOp {
@@ -22,8 +26,8 @@ struct AtenOp {
   OpRole role = OpRole::MayLaunch;
 };
 
-// Null if the name is not ATen's, or memory has run out. The result lives for
+// Null if it is not ATen's, or memory has run out. The result lives for
 // good.
-const AtenOp* findAtenOp(const char* name) noexcept;
+const AtenOp* findAtenOp(const at::RecordFunction& function) noexcept;
 
 } // namespace c10::cuda::liveness

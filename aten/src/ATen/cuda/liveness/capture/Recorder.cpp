@@ -8,8 +8,19 @@
 namespace c10::cuda::liveness {
 namespace {
 
-std::atomic<uint64_t> allocating_ops{0};
-std::atomic<uint64_t> other_ops{0};
+std::atomic<uint64_t> recorders{0};
+// How many recorders had been made when the last such op ran.
+std::atomic<uint64_t> at_allocating_op{0};
+std::atomic<uint64_t> at_other_op{0};
+
+// It seldom writes, since every op comes here.
+void stamp(std::atomic<uint64_t>& at) {
+  for (uint64_t old = at; old < recorders;) {
+    if (at.compare_exchange_weak(old, recorders)) {
+      break;
+    }
+  }
+}
 
 Step stepOf(const Op& op) {
   return {
@@ -25,20 +36,15 @@ bool isTemporary(const AllocationTable::Location& location) {
 } // namespace
 
 Recorder::Recorder(const InputCollector& collector, const Trace& began_at)
-    : collector_(collector),
-      began_at_(began_at),
-      allocating_ops_before_(allocating_ops),
-      other_ops_before_(other_ops) {}
+    : collector_(collector), began_at_(began_at), number_(++recorders) {}
 
-void Recorder::countOp(const AtenOp* op, at::RecordScope scope) {
-  if (op == nullptr) {
-    other_ops += scope == at::RecordScope::BACKWARD_FUNCTION ? 1 : 0;
-  } else if (op->role == OpRole::OnlyAllocates) {
-    ++allocating_ops;
+void Recorder::noteOp(const AtenOp* op, at::RecordScope scope) {
+  if (op != nullptr && op->role == OpRole::OnlyAllocates) {
+    stamp(at_allocating_op);
   } else if (
-      const std::string_view name = op->name;
-      name != "aten::empty_like" && name != "aten::new_empty") {
-    ++other_ops;
+      op != nullptr ? op->role != OpRole::CallsAllocation
+                    : scope == at::RecordScope::BACKWARD_FUNCTION) {
+    stamp(at_other_op);
   }
 }
 
@@ -196,8 +202,8 @@ CaptureRecord Recorder::finish(size_t nodes, Edges edges) {
   const std::lock_guard lock(mutex_);
   record_.began_at = began_at_;
   record_.nodes = nodes;
-  record_.ran_allocating_op = allocating_ops != allocating_ops_before_;
-  record_.ran_other_op = other_ops != other_ops_before_;
+  record_.ran_allocating_op = at_allocating_op >= number_;
+  record_.ran_other_op = at_other_op >= number_;
   record_.edges = std::move(edges);
   return std::exchange(record_, {});
 }

@@ -20,7 +20,7 @@ class Recorder {
   Recorder(const InputCollector& collector, const Trace& began_at);
 
   // For every op, even one that no capture is told of. Null if not ATen's.
-  static void countOp(const AtenOp* op, at::RecordScope scope);
+  static void noteOp(const AtenOp* op, at::RecordScope scope);
   void startOp(const Op& op);
   void endOp(const Op& op, ArrayRef<IValue> outputs);
   // Keeps a place in the order, for nodes that are read later.
@@ -45,8 +45,7 @@ class Recorder {
 
   const InputCollector& collector_;
   const Trace began_at_;
-  const uint64_t allocating_ops_before_;
-  const uint64_t other_ops_before_;
+  const uint64_t number_;
   // Never held while a storage is locked or dropped, which can take the GIL.
   std::mutex mutex_;
   CaptureRecord record_;

@@ -23,13 +23,22 @@ size_t hashOf(std::string_view text) {
   return std::hash<std::string_view>()(text);
 }
 
+// As c10::str() would give it, whose stream costs a microsecond.
+std::string listText(IntArrayRef numbers) {
+  std::string text = "[";
+  for (const int64_t number : numbers) {
+    text += text.size() == 1 ? "" : ", ";
+    text += std::to_string(number);
+  }
+  return text + "]";
+}
+
 std::string layoutText(const TensorImpl& tensor) {
-  std::string text = c10::str(
-      getDtypeNames(typeMetaToScalarType(tensor.dtype())).first,
-      tensor.sizes());
+  std::string text(getDtypeNames(typeMetaToScalarType(tensor.dtype())).first);
+  text += listText(tensor.sizes());
   return tensor.is_contiguous()
       ? text
-      : c10::str(text, " with strides ", tensor.strides());
+      : text + " with strides " + listText(tensor.strides());
 }
 
 } // namespace
@@ -147,12 +156,11 @@ void Transcript::add(
     const void* id = input.toGenerator().unsafeGetGeneratorImpl();
     add_word(c10::str("the generator at ", id));
   } else if (input.isIntList()) {
-    const auto items = input.toListRef();
     size_t hash = 0;
-    for (const IValue& item : items) {
+    for (const IValue& item : input.toListRef()) {
       hash = hashWith(hash, item.toInt());
     }
-    add_text(hash, [&] { return c10::str(items); });
+    add_text(hash, [&] { return listText(input.toDimVector()); });
   } else if (input.isList()) {
     for (const IValue& item : input.toListRef()) {
       add(item, argument, out);

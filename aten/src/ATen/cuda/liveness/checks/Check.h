@@ -24,6 +24,18 @@ struct CapturedGraph {
   CUcontext context;
   // For a check's work on other threads. Its methods can just call noteGap().
   std::shared_ptr<Coverage> coverage;
+
+  // The addresses at which it uses its live inputs, in order.
+  std::vector<Address> usedAddresses() const {
+    std::vector<Address> used;
+    for (const Input& input : inputs) {
+      for (size_t i = 0; input.alive && i < input.uses.size(); ++i) {
+        used.push_back(input.uses[i].address);
+      }
+    }
+    std::sort(used.begin(), used.end());
+    return used;
+  }
 };
 
 struct Question {

@@ -1,6 +1,6 @@
 #include <ATen/cuda/liveness/checks/Check.h>
 
-#include <c10/cuda/liveness/Spellings.h>
+#include <ATen/cuda/liveness/Spellings.h>
 
 #include <algorithm>
 
