@@ -2,6 +2,7 @@
 # ruff: noqa: F821
 """The checker must not crash, deadlock or misjudge, whatever else the process does."""
 
+import ctypes
 import gc
 import os
 import random
@@ -312,6 +313,18 @@ class TestStress(LivenessTestCase):
             ("free_requested", address),
             [(entry["action"], entry.get("addr")) for entry in history],
         )
+
+    @parametrize("mode", [True, "strict"])
+    def test_no_op_is_observed_once_the_capture_has_ended(self, mode):
+        library = ctypes.CDLL(torch._C.__file__)
+        is_observed = library._ZN2at18hasGlobalCallbacksEv
+        is_observed.restype = ctypes.c_bool
+        x, graph = rand(8), torch.cuda.CUDAGraph()
+        self.assertFalse(is_observed())
+        with torch.cuda.graph(graph, check_input_liveness=mode):
+            x.neg()
+            self.assertTrue(is_observed())
+        self.assertFalse(is_observed())
 
     def test_late_instantiation(self):
         x, y = rand(8), rand(8)

@@ -400,8 +400,7 @@ void setCallback(
   }
 }
 
-template <typename Change>
-void changeCaptures(const Change& change) {
+void changeCaptures(function_ref<void(Captures&)> change) {
   static std::mutex callback_mutex;
   static at::CallbackHandle on_ops = at::INVALID_CALLBACK_HANDLE;
   static at::CallbackHandle on_autograd_nodes = at::INVALID_CALLBACK_HANDLE;
