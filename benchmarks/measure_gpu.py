@@ -24,6 +24,8 @@ from workloads import Work
 Capture = Callable[[Any, Any], contextlib.AbstractContextManager[Work]]
 Figures = dict[str, float]
 ROUNDS = 40
+# The ways of empty_observer.cpp.
+FLOORS = ("floor", "boxed floor", "key floor")
 
 
 class Captured(NamedTuple):
@@ -60,12 +62,13 @@ def empty_observer() -> ctypes.CDLL:
 
 
 @contextlib.contextmanager
-def empty_callback(graph: Any, stream: Any, with_tensors: bool) -> Iterator[Work]:
-    """What RecordFunction alone costs, with a callback that does nothing."""
-    empty_observer().add_empty_observer(with_tensors)
+def observed(graph: Any, stream: Any, way: int) -> Iterator[Work]:
+    """What one way of seeing ops costs alone."""
+    empty_observer().add_empty_observer(way)
     with plain(graph, stream) as replay:
         yield replay
-    empty_observer().remove_empty_observer()
+    if not empty_observer().remove_empty_observer():
+        raise RuntimeError(f"The observer of the {FLOORS[way]} saw no op.")
 
 
 def seconds(work: Work) -> float:
@@ -111,10 +114,7 @@ class Bench:
             work()
         ways: list[Capture] = [plain, how or self.checker]
         if with_floor and self.is_ours:
-            ways += [
-                functools.partial(empty_callback, with_tensors=wanted)
-                for wanted in (False, True)
-            ]
+            ways += [functools.partial(observed, way=i) for i in range(len(FLOORS))]
         times: list[list[float]] = [[] for _ in ways]
         # A capture is slower after some ways than after others, so the order varies.
         order, shuffle = list(range(len(ways))), random.Random(0).shuffle
@@ -124,7 +124,7 @@ class Bench:
             shuffle(order)
         # The host's speed drifts, so each time is compared with the unchecked one of its own round.
         base, *others = times
-        for label, took in zip(("capture", "floor", "boxed floor"), others):
+        for label, took in zip(("capture", *FLOORS), others):
             self.figures[f"{label} {name}"] = statistics.median(
                 map(operator.truediv, took, base)
             )

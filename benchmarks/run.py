@@ -28,6 +28,7 @@ def floors(name: str) -> list[Row]:
     return [
         (f"floor {name}", "  an empty RecordFunction callback alone", None),
         (f"boxed floor {name}", "  the same, asking for each op's tensors", None),
+        (f"key floor {name}", "  an empty dispatch key that views fall through", None),
     ]
 
 
