@@ -24,8 +24,8 @@ from workloads import Work
 Capture = Callable[[Any, Any], contextlib.AbstractContextManager[Work]]
 Figures = dict[str, float]
 ROUNDS = 40
-# The ways of empty_observer.cpp.
-FLOORS = ("floor", "boxed floor", "key floor")
+# The ways of op_observers.cpp.
+OBSERVERS = ("floor", "boxed floor", "key floor", "through key")
 
 
 class Captured(NamedTuple):
@@ -50,8 +50,8 @@ def strict(graph: Any, stream: Any) -> contextlib.AbstractContextManager[Work]:
 
 
 @functools.cache
-def empty_observer() -> ctypes.CDLL:
-    source = Path(__file__).with_name("empty_observer.cpp")
+def op_observers() -> ctypes.CDLL:
+    source = Path(__file__).with_name("op_observers.cpp")
     # As in torch's wheels: RecordFunction's layout depends on NDEBUG.
     flags = ["-O2", "-DNDEBUG"]
     return ctypes.CDLL(
@@ -63,12 +63,12 @@ def empty_observer() -> ctypes.CDLL:
 
 @contextlib.contextmanager
 def observed(graph: Any, stream: Any, way: int) -> Iterator[Work]:
-    """What one way of seeing ops costs alone."""
-    empty_observer().add_empty_observer(way)
-    with plain(graph, stream) as replay:
+    name, library = OBSERVERS[way], op_observers()
+    with (plain if "floor" in name else ours)(graph, stream) as replay:
+        library.add_observer(way)
         yield replay
-    if not empty_observer().remove_empty_observer():
-        raise RuntimeError(f"The observer of the {FLOORS[way]} saw no op.")
+        if not library.remove_observer():
+            raise RuntimeError(f"The observer '{name}' saw no op.")
 
 
 def seconds(work: Work) -> float:
@@ -114,7 +114,7 @@ class Bench:
             work()
         ways: list[Capture] = [plain, how or self.checker]
         if with_floor and self.is_ours:
-            ways += [functools.partial(observed, way=i) for i in range(len(FLOORS))]
+            ways += [functools.partial(observed, way=i) for i in range(len(OBSERVERS))]
         times: list[list[float]] = [[] for _ in ways]
         # A capture is slower after some ways than after others, so the order varies.
         order, shuffle = list(range(len(ways))), random.Random(0).shuffle
@@ -124,7 +124,7 @@ class Bench:
             shuffle(order)
         # The host's speed drifts, so each time is compared with the unchecked one of its own round.
         base, *others = times
-        for label, took in zip(("capture", *FLOORS), others):
+        for label, took in zip(("capture", *OBSERVERS), others):
             self.figures[f"{label} {name}"] = statistics.median(
                 map(operator.truediv, took, base)
             )
@@ -160,7 +160,7 @@ class Bench:
         self.capture_cost(f"strict {name}", work, how=strict)
         self.replay_cost(f"strict {name}", work, strict)
 
-    def allocation_cost(self) -> None:
+    def allocation_cost(self, name: str = "allocation") -> None:
         """It must run first, since the allocator's hook cannot be taken off again."""
 
         def churn(size: int) -> float:
@@ -175,10 +175,7 @@ class Bench:
 
         work, before, again = workloads.one_node_per_input(2), cost(), cost()
         alive = self.capture(work, self.checker)
-        self.figures |= {
-            "allocation": cost() / again,
-            "allocation noise": again / before,
-        }
+        self.figures |= {name: cost() / again, f"{name} noise": again / before}
         del alive
 
     def memory_cost(self, work: Work, inputs: int) -> None:

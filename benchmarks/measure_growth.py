@@ -76,6 +76,8 @@ def triton_kernels(bench: Bench, scale: int, memory: str) -> None:
 def main() -> None:
     bench = chosen_bench()
     is_async = torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    if is_async:
+        bench.allocation_cost("async allocation")
     for scale in (1, 10):
         gc.collect()
         triton_kernels(bench, scale, "async" if is_async else "pinned")

@@ -29,6 +29,7 @@ def floors(name: str) -> list[Row]:
         (f"floor {name}", "  an empty RecordFunction callback alone", None),
         (f"boxed floor {name}", "  the same, asking for each op's tensors", None),
         (f"key floor {name}", "  an empty dispatch key that views fall through", None),
+        (f"through key {name}", "  the checker, fed by that key instead", None),
     ]
 
 
@@ -67,6 +68,7 @@ ROWS: list[Row] = [
     ("replay strict piece", "strict replay: 10 layers, added us", 5),
     ("allocation", "allocate and free beside a checked graph, ratio", 1.05),
     ("allocation noise", "  with checking off on both sides", None),
+    ("async allocation", "  under cudaMallocAsync, which has no such hook", None),
     ("eager", "eager ops with nothing checked, ratio", 1.01),
     ("eager noise", "  without the add-on on both sides", None),
     ("import", "added to import torch, ms", 30),
@@ -156,6 +158,18 @@ def measure_upstream(path: Path | None, cache: Path) -> Figures:
     return measure_on_gpu(tracker, **NO_ADDON)
 
 
+def is_patched() -> bool:
+    module = getattr(torch.cuda, "graph_liveness", None)
+    return module is not None and module.__name__.startswith("torch.")
+
+
+def measure_patched() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks of a patched PyTorch need a GPU.")
+    for name, figure in figures_of(sys.executable, HERE / "measure_patched.py").items():
+        print(f"{name:56}{figure:10.3f}")
+
+
 def print_table(ours: Figures, theirs: Figures) -> None:
     print(f"{'':56}{'ours':>10}{'target':>9}{'upstream':>11}")
     for key, description, target in ROWS:
@@ -208,6 +222,8 @@ def main() -> None:
     if options.upstream and not options.upstream.is_file():
         parser.error(f"{options.upstream} is not a file")
     options.output.mkdir(parents=True, exist_ok=True)
+    if is_patched():
+        return measure_patched()
 
     ours: Figures = figures_of(sys.executable, HERE / "measure_idle.py", **NO_ADDON)
     theirs: Figures = {}

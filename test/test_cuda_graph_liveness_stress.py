@@ -326,6 +326,21 @@ class TestStress(LivenessTestCase):
             self.assertTrue(is_observed())
         self.assertFalse(is_observed())
 
+    # Dynamo's guards see the thread's dispatch keys, so the checker may add none.
+    @parametrize("mode", [True, "strict"])
+    def test_nothing_is_compiled_again_for_a_checked_capture(self, mode):
+        torch.compiler.reset()
+        compiled, x = [], rand(8)
+
+        @torch.compile(backend=lambda graph, _: compiled.append(graph) or graph)
+        def step(t):
+            return t.sin()
+
+        step(x)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), check_input_liveness=mode):
+            step(x)
+        self.assertEqual(len(compiled), 1)
+
     def test_late_instantiation(self):
         x, y = rand(8), rand(8)
         graphs = [

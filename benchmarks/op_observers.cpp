@@ -1,18 +1,19 @@
-// Observers of ops that do nothing: the floor under any checker that follows
-// ops in one of these ways.
+// Ways to follow ops. Those that do nothing are the floor under any checker
+// that uses them. The last one feeds the real checker from a dispatch key.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <torch/library.h>
 
 namespace {
 
-// In the order of FLOORS in measure_gpu.py.
-enum class Way : int { Callback, BoxedCallback, DispatchKey };
+// As in measure_gpu.py.
+enum class Way : int { Callback, BoxedCallback, Key, KeyToChecker };
 
 constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
 std::atomic<int64_t> ops_seen{0};
+std::optional<at::StepCallbacks> checker;
 
 void countOp() {
   ops_seen.store(
@@ -31,7 +32,15 @@ void passOn(
     c10::DispatchKeySet keys,
     torch::jit::Stack* stack) {
   countOp();
+  if (!checker) {
+    return op.redispatchBoxed(keys.remove(kKey), stack);
+  }
+  at::RecordFunction range{at::StepCallbacks(*checker)};
+  range.before(
+      std::cref(op.schema()),
+      c10::ArrayRef<const c10::IValue>(stack->data(), stack->size()));
   op.redispatchBoxed(keys.remove(kKey), stack);
+  range.setOutputs(*stack);
 }
 
 bool neverLaunches(const c10::OperatorHandle& op) {
@@ -63,8 +72,13 @@ void registerKey() {
 
 } // namespace
 
-extern "C" C10_EXPORT void add_empty_observer(Way way) {
-  if (way == Way::DispatchKey) {
+extern "C" C10_EXPORT void add_observer(Way way) {
+  if (way == Way::KeyToChecker) {
+    // Takes the open capture's callback out of the dispatcher's hands.
+    checker = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+    at::enableRecordFunction(false);
+  }
+  if (way >= Way::Key) {
     [[maybe_unused]] static const bool once = (registerKey(), true);
     c10::impl::tls_set_dispatch_key_included(kKey, true);
     return;
@@ -77,7 +91,9 @@ extern "C" C10_EXPORT void add_empty_observer(Way way) {
 }
 
 // Returns how many ops it saw.
-extern "C" C10_EXPORT int remove_empty_observer() {
+extern "C" C10_EXPORT int remove_observer() {
+  checker.reset();
+  at::enableRecordFunction(true);
   c10::impl::tls_set_dispatch_key_included(kKey, false);
   if (handle != at::INVALID_CALLBACK_HANDLE) {
     at::removeCallback(std::exchange(handle, at::INVALID_CALLBACK_HANDLE));
