@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import inspect
 import os
@@ -160,6 +161,9 @@ class LivenessTestCase(TestCase):
         super().setUp()
         # Tests share places, and a place is warned of once.
         torch.cuda.graph_liveness._warn._warned.clear()
+        # CUDA fails a capture in which an earlier test's graph is collected.
+        gc.disable()
+        self.addCleanup(gc.enable)
 
     def assertEqual(self, first, second, *args, **options):
         # The comparison is itself a kernel, so it could pass whatever the tensors hold.

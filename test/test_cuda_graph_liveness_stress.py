@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -340,6 +341,18 @@ class TestStress(LivenessTestCase):
         with torch.cuda.graph(torch.cuda.CUDAGraph(), check_input_liveness=mode):
             step(x)
         self.assertEqual(len(compiled), 1)
+
+    # In a cycle it would die at any time, and fail a capture that is then open.
+    @parametrize("mode", [True, "strict"])
+    def test_a_graph_that_has_raised_dies_with_its_last_reference(self, mode):
+        layer, x = torch.nn.Linear(8, 8).cuda(), rand(8, 8)
+        graph = capture(lambda: layer(x), check_input_liveness=mode)[0]
+        error = torch.cuda.CUDAGraphInputError
+        self.assertRaises(error, graph.check_against, lambda: layer(x + 1))
+        free(x)
+        self.assertRaises(error, graph.replay)
+        reference, graph = weakref.ref(graph), None
+        self.assertIsNone(reference())
 
     def test_late_instantiation(self):
         x, y = rand(8), rand(8)

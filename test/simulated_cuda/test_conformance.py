@@ -2,6 +2,7 @@
 """The rules of CUDA that the simulated device follows. A GPU runs these too, and so vouches for them."""
 
 import ctypes
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -164,6 +165,20 @@ class TestCaptureRules(DriverTestCase):
                 results.append(
                     (run(lambda: status(getattr(driver, call)(argument))), self.end())
                 )
+        self.assertEqual(
+            results, [("UNSUPPORTED", "INVALIDATED")] * 3 + [("SUCCESS", "SUCCESS")] * 3
+        )
+
+    def test_destroying_a_graph_during_a_capture(self):
+        results = []
+        for mode in (GLOBAL, THREAD_LOCAL, RELAXED):
+            for run in (lambda action: action(), self.on_another_thread):
+                self.begin()
+                graph = checked(driver.cuStreamEndCapture(self.stream))
+                executable = checked(driver.cuGraphInstantiate(graph, 0))
+                self.begin(mode)
+                destroy = functools.partial(driver.cuGraphExecDestroy, executable)
+                results.append((status(run(destroy)), self.end()))
         self.assertEqual(
             results, [("UNSUPPORTED", "INVALIDATED")] * 3 + [("SUCCESS", "SUCCESS")] * 3
         )

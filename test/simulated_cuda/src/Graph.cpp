@@ -89,7 +89,10 @@ CUresult cuGraphInstantiateWithFlags(
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
-  return call(__func__, [&] { delete &CUgraphExec_st::from(executable); });
+  return call(__func__, [&] {
+    refuseIfUnsafeForCaptures();
+    delete &CUgraphExec_st::from(executable);
+  });
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
