@@ -58,13 +58,20 @@ exec ccache "${plain[@]}"
 LAUNCHER
 
 # Kernels are compiled to unoptimised PTX, which the driver assembles on first use: that takes a third of the time.
-# A file that needs the optimiser, as inline assembly can, gets it on a second try. g++ lacks one of clang's warnings.
+# The driver can then need minutes for one file, so those that check_wheel.sh uses are compiled in full. A file that
+# needs the optimiser, as inline assembly can, gets it on a second try. g++ lacks one of clang's warnings.
 update "$own/nvcc" <<'LAUNCHER'
 #!/bin/bash
+common='AbsKernel|ActivationThreshold|Binary(Bitwise|DivTrue|Mul)|Compare|Copy\.|Distribution(Bernoulli|Normal|Uniform)'
+common+='|Dropout|FillKernel|Foreach(Binary|Pointwise|Ternary|Unary)|fused_adamw?_impl|FusedSgd|layer_norm|Lerp'
+common+='|Normalization|Pointwise|PowKernel|RangeFactories|Reduce(Logic|Moment|SumProd)|Shape|Sleep|SoftMax'
+common+='|TensorCompare|UfuncCUDA_add|Unary(Geometric(Cos|Sin|Tanh)|Ops|Sign)Kernel'
 command=()
 for word; do
-  [[ $word == -Wunused-private-field ]] || command+=("${word/code=sm_/code=compute_}")
+  [[ $word == -Wunused-private-field ]] || command+=("$word")
 done
+[[ $* =~ /($common)[^/]*cu\.o ]] && exec "${command[@]}"
+command=("${command[@]/code=sm_/code=compute_}")
 "${command[@]}" -Xcicc -O0 2>/dev/null || exec "${command[@]}"
 LAUNCHER
 chmod +x "$own/cxx" "$own/nvcc"
