@@ -62,10 +62,11 @@ LAUNCHER
 # needs the optimiser, as inline assembly can, gets it on a second try. g++ lacks one of clang's warnings.
 update "$own/nvcc" <<'LAUNCHER'
 #!/bin/bash
-common='AbsKernel|ActivationThreshold|Binary(Bitwise|DivTrue|Mul)|Compare|Copy\.|Distribution(Bernoulli|Normal|Uniform)'
-common+='|Dropout|FillKernel|Foreach(Binary|Pointwise|Ternary|Unary)|fused_adamw?_impl|FusedSgd|layer_norm|Lerp'
-common+='|Normalization|Pointwise|PowKernel|RangeFactories|Reduce(Logic|Moment|SumProd)|Shape|Sleep|SoftMax'
-common+='|TensorCompare|UfuncCUDA_add|Unary(Geometric(Cos|Sin|Tanh)|Ops|Sign)Kernel'
+common='AbsKernel|Activation(LeakyRelu|Threshold)|Binary(Bitwise|DivTrue|Mul)|Compare|ConvolutionMM2d|Copy\.|Dropout'
+common+='|Distribution(Bernoulli|Normal|Uniform)|FillKernel|Foreach(Binary|Pointwise|Ternary|Unary)|fused_adamw?_impl'
+common+='|FusedSgd|Indexing|layer_norm|Lerp|Normalization|Pointwise|PowKernel|RangeFactories|Rrelu|Shape|Sleep|SoftMax'
+common+='|Reduce(Logic|MaxValues|Moment|SumProd)|TensorCompare|UfuncCUDA_add'
+common+='|Unary(Fraction|Geometric(Cos|Sin|Tanh)|Ops|Sign)Kernel'
 command=()
 for word; do
   [[ $word == -Wunused-private-field ]] || command+=("$word")
