@@ -672,6 +672,12 @@ class TestVerify(SeriesTestCase):
             self.verify_context("run();", "run", "--strict", status=1),
         )
 
+    def test_a_free_function_need_not_have_a_symbol(self):
+        line = "void helper() {"
+        self.assertIn("confirmed", self.verify_context(line, "_Z6helperv", "--strict"))
+        self.assertIn(f"unchecked  hook: {CPP}", self.verify_context(line, ""))
+        self.verify_context(line, "", "--strict", status=1)
+
     def test_hunk_at_the_top_needs_no_context(self):
         self.assertIn("needs no context", self.verify_context("", "", "--strict"))
         self.commit_all(self.tree)

@@ -36,9 +36,12 @@ def _traces(path: str, line: str) -> list[list[str]]:
 
 
 def confirms(library: bytes, path: str, line: str) -> bool:
-    """False if the line would leave no trace. Raises if it would, and the library has none."""
+    """False if the line may leave no trace. Raises if it must, and the library has none."""
     traces = _traces(path, line)
     for forms in traces:
         if not any(form.encode() in library for form in forms):
+            # A free function can be in an unnamed namespace, and so have no symbol.
+            if (function := _FUNCTION.fullmatch(line)) and not function[1]:
+                return False
             raise Conflict(f"the wheel's library has no trace of `{line.strip()}`")
     return bool(traces)
