@@ -79,6 +79,11 @@ run_tests() {
 
 run_benchmarks() {
   install_addon
+  if ((is_patched)); then
+    ((has_gpu)) || die "the benchmarks of a patched torch need a GPU"
+    (($# == 0)) || misuse "unexpected argument '$1'"
+    exec "$python" "$REPO/benchmarks/measure_patched.py"
+  fi
   need_modules matplotlib
   step "Building the core's benchmark"
   cmake --build "$build_dir" --target core_benchmark >&2

@@ -158,18 +158,6 @@ def measure_upstream(path: Path | None, cache: Path) -> Figures:
     return measure_on_gpu(tracker, **NO_ADDON)
 
 
-def is_patched() -> bool:
-    module = getattr(torch.cuda, "graph_liveness", None)
-    return module is not None and module.__name__.startswith("torch.")
-
-
-def measure_patched() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks of a patched PyTorch need a GPU.")
-    for name, figure in figures_of(sys.executable, HERE / "measure_patched.py").items():
-        print(f"{name:56}{figure:10.3f}")
-
-
 def print_table(ours: Figures, theirs: Figures) -> None:
     print(f"{'':56}{'ours':>10}{'target':>9}{'upstream':>11}")
     for key, description, target in ROWS:
@@ -222,8 +210,6 @@ def main() -> None:
     if options.upstream and not options.upstream.is_file():
         parser.error(f"{options.upstream} is not a file")
     options.output.mkdir(parents=True, exist_ok=True)
-    if is_patched():
-        return measure_patched()
 
     ours: Figures = figures_of(sys.executable, HERE / "measure_idle.py", **NO_ADDON)
     theirs: Figures = {}
