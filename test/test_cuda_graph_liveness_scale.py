@@ -3,6 +3,7 @@
 
 import contextlib
 import gc
+import sys
 from unittest import mock
 
 import torch
@@ -17,7 +18,11 @@ from graph_liveness_utils import (
 )
 from torch import nn
 from torch.cuda.graph_liveness import _module_guards, _module_index
-from torch.testing._internal.common_utils import run_tests
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
 
 
 def layers(count):
@@ -164,6 +169,89 @@ class TestModuleIndex(StrictTestCase):
         old, model.blocks[8] = model.blocks[8], nn.ReLU()
         self.assertReplays(graph)
         old, model.blocks[9] = model.blocks[9], nn.ReLU()
+        self.assertFinds(graph, "replaced-submodule")
+
+
+LISTS = {
+    "list": nn.ModuleList,
+    "sequential": lambda stack: nn.Sequential(*stack),
+    "dict": lambda stack: nn.ModuleDict(stack.named_children()),
+    "list_of_lists": lambda stack: nn.ModuleList(nn.ModuleList([it]) for it in stack),
+}
+
+
+class Picker(nn.Module):
+    """It runs some of its layers, as an engine's model does for each piece."""
+
+    def __init__(self, container):
+        super().__init__()
+        self.layers = container
+
+    def forward(self, x, *keys):
+        for key in keys:
+            x = self.layers[key](x)
+        return x
+
+
+def python_calls(work):
+    """Counts the calls and returns that Python code makes."""
+    events = []
+    gc.collect()
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return len(events)
+
+
+@needs_cuda
+@instantiate_parametrized_tests
+class TestPieceOfALongList(StrictTestCase):
+    def captured(self, model, *keys):
+        self.x = rand(8)
+        return capture(lambda: model(self.x, *keys))[0]
+
+    @parametrize("kind", list(LISTS))
+    def test_no_python_runs_for_idle_layers(self, kind):
+        def calls_for(count):
+            stack = layers(count)
+            layer, x = stack[3], rand(8)
+            model = Picker(LISTS[kind](stack))
+            model.forward = lambda: layer(x)
+            del stack
+            capture(model)
+            return python_calls(lambda: capture(model))
+
+        # Even one call for each layer would be more.
+        self.assertLess(calls_for(500) - calls_for(50), 200)
+
+    def test_only_its_own_layers_matter_in_a_new_list(self):
+        model = Picker(layers(50))
+        graph, old = self.captured(model, 7, 9), [*model.layers]
+        for quiet in (old, old[:20], [*old[:8], nn.ReLU(), *old[9:]]):
+            model.layers = nn.ModuleList(quiet)
+            self.assertReplays(graph)
+        for other in (old[::-1], old[:9], [*old[:9], nn.ReLU(), *old[10:]]):
+            model.layers = nn.ModuleList(other)
+            self.assertFinds(graph, "replaced-submodule")
+
+    @parametrize("change", ["swap", "insert", "new", "spare"])
+    def test_a_list_that_has_changed_since_an_earlier_capture(self, change):
+        model, (spare,) = Picker(layers(50)), layers(1)
+        self.captured(model, 7, 9)
+        self.captured(spare)
+        stack = model.layers
+        if change == "swap":
+            stack[9], stack[30] = stack[30], stack[9]
+        elif change == "insert":
+            stack.insert(0, stack[49])
+        else:
+            stack[9] = spare if change == "spare" else layers(1)[0]
+        graph = self.captured(model, 7, 9)
+        idle, stack[30] = stack[30], nn.ReLU()
+        self.assertReplays(graph)
+        old, stack[9] = stack[9], nn.ReLU()
         self.assertFinds(graph, "replaced-submodule")
 
 

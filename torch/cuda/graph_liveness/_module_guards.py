@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -29,15 +30,17 @@ _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)
 _SEQUENCES = (torch.nn.Sequential, torch.nn.ModuleList)
 # Where the wrappers of torch.compile() and of checkpointing keep their module.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+# A graph that uses less than one entry in so many is a piece of that list.
+_LONG = 8
 _SETTINGS = (bool, int, float, str, tuple)
 
 
 class ModuleGuard(Guard):
-    __slots__ = ("name",)
+    __slots__ = ("owner_name",)
 
     def __init__(self, module: Module, name: str, *path: str) -> None:
         super().__init__(weakref.ref(module), *path)
-        self.name = f"{name}.{path[-1]}"
+        self.owner_name = name
 
     def is_set_by(self, step: StepCode, owner: Module) -> bool:
         key = str(self.path[-1])
@@ -52,7 +55,8 @@ class ModuleGuard(Guard):
     def failure(
         self, owner: Module, what: Diagnosis, then: str, now: str, address: int = 0
     ) -> Failure:
-        return Failure(what, id(owner), self.name, f"was {then} and is {now}", address)
+        name = f"{self.owner_name}.{self.path[-1]}"
+        return Failure(what, id(owner), name, f"was {then} and is {now}", address)
 
 
 class _TrainingFlag(ModuleGuard):
@@ -150,11 +154,16 @@ class _Selection(ModuleGuard):
 class _Submodule(ModuleGuard):
     __slots__ = ("layers", "likeness", "then", "type_name")
 
-    def __init__(self, module: Module, name: str, key: str, child: Module) -> None:
+    def __init__(
+        self, module: Module, name: str, key: str, child: Module, walk: _Walk
+    ) -> None:
         super().__init__(module, name, "_modules", key)
         self.then, self.type_name = weakref.ref(child), type(child).__name__
         self.likeness = _likeness(child)
-        self.layers = [*map(weakref.ref, _layers_of(child))]
+        self.layers: Sequence[weakref.ref[Module] | None] = (self.then,)
+        if _is_transparent(child):
+            layers = _layers_of(child, walk.children_of)
+            self.layers = [None if it is None else weakref.ref(it) for it in layers]
 
     def is_set_by(self, step: StepCode, owner: Module) -> bool:
         return self.path[-1] in step.items or super().is_set_by(step, owner)
@@ -176,19 +185,42 @@ class _Submodule(ModuleGuard):
     def _is_like(self, now: object) -> bool:
         if not isinstance(now, Module):
             return False
-        if [*map(id, _layers_of(now))] == [id(it()) for it in self.layers]:
+        if self._has_the_layers(now):
             return True
         return self.likeness is not None and _likeness(now) == self.likeness
 
+    def _has_the_layers(self, now: Module) -> bool:
+        then = [id(it()) for it in self.layers if it is not None]
+        layers = map(id, _layers_of(now))
+        if len(then) == len(self.layers):
+            return then == [*layers]
+        # A piece needs only its own, in order. Each search goes on from the last.
+        return all(it in layers for it in then)
 
-def _layers_of(module: Module) -> list[Module]:
-    """Looks through the containers and wrappers that compute nothing themselves."""
-    entries = _entries(module, "_modules")
-    is_wrapper = len(entries) == 1 and next(iter(entries)) in _WRAPPED
-    if not (is_wrapper or type(module) in _SEQUENCES) or _has_hooks(module):
+
+def _is_transparent(module: Module) -> bool:
+    """Whether it is a container or a wrapper that computes nothing itself."""
+    if type(module) not in _SEQUENCES:
+        children = _children(module)
+        if len(children) != 1 or next(iter(children)) not in _WRAPPED:
+            return False
+    return not _has_hooks(module)
+
+
+def _children(module: Module) -> dict[str, Any]:
+    return _entries(module, "_modules")
+
+
+def _layers_of(
+    module: Module, children_of: Callable[[Module], dict[str, Any]] = _children
+) -> list[Module | None]:
+    """Looks through those. None stands for the children that were left out."""
+    if not _is_transparent(module):
         return [module]
-    inner = (it for it in entries.values() if it is not None)
-    return [layer for it in inner for layer in _layers_of(it)]
+    children = children_of(module)
+    inner = (it for it in children.values() if it is not None)
+    layers = [layer for it in inner for layer in _layers_of(it, children_of)]
+    return [*layers, None] if len(children) < len(_children(module)) else layers
 
 
 def _has_hooks(module: Module) -> bool:
@@ -213,10 +245,9 @@ def _own_attributes(module: Module) -> dict[str, object]:
 
 def _likeness(module: Module) -> object:
     """For a module that is nothing but its class and settings, such as a ReLU."""
-    attributes = vars(module)
-    for registry in ("_parameters", "_buffers", "_modules"):
-        if attributes.get(registry):
-            return None
+    get = vars(module).get
+    if get("_parameters") or get("_modules") or get("_buffers"):
+        return None
     own = _own_attributes(module)
     if not all(it is None or type(it) in _SETTINGS for it in own.values()):
         return None
@@ -238,38 +269,60 @@ class _Walk:
         self.guards: list[Guard] = []
         self.matters: dict[int, bool] = {}
         self._tensor_attributes = native().tensor_attributes_of
+        self._pieces: dict[int, dict[str, Any]] = {}
+
+    def children_of(self, module: Module) -> dict[str, Any]:
+        """Of a long list it leaves out the idle ones, and runs no Python for them."""
+        children = _entries(module, "_modules")
+        if len(children) <= _LONG or not isinstance(module, _CONTAINERS + _SEQUENCES):
+            return children
+        if id(module) not in self._pieces:
+            are_busy = map(
+                self.captured.involved.__contains__, map(id, children.values())
+            )
+            busy = dict(compress(children.items(), are_busy))
+            is_piece = len(busy) * _LONG < len(children)
+            self._pieces[id(module)] = busy if is_piece else children
+        return self._pieces[id(module)]
 
     def visit(self, module: Module, name: str) -> bool:
         """Returns whether the graph has any work of this module's."""
-        if id(module) in self.matters:
-            return self.matters[id(module)]
-        ran = self.matters[id(module)] = id(module) in self.captured.modules
-        first = len(self.guards)
+        identity, matters, guards = id(module), self.matters, self.guards
+        if identity in matters:
+            return matters[identity]
+        first = len(guards)
+        ran = matters[identity] = identity in self.captured.modules
+        if children := self.children_of(module):
+            self._visit_children(module, name, children)
+        for key, value in self._tensor_attributes(module).items():
+            if self._is_source(value, ran):
+                guards.append(_TensorAttribute(module, name, key))
+        if ran and reads_training(module):
+            told = self.captured.training_flags.get(identity)
+            guards.append(_TrainingFlag(module, name, told))
+        # Its parent, or compiled code, may use its tensors without calling it.
+        if not ran:
+            matters[identity] = len(guards) > first or any(
+                self._is_source(it, ran) for it in _tensors_of(module)
+            )
+        return matters[identity]
+
+    def _visit_children(
+        self, module: Module, name: str, children: dict[str, Any]
+    ) -> None:
+        involved, guards = self.captured.involved, self.guards
         selections: dict[str, str] = {}
-        for key, child in _entries(module, "_modules").items():
-            if (
-                id(child) in self.captured.involved or type(child) in _CONTAINERS
-            ) and self.visit(child, f"{name}.{key}"):
-                self.guards.append(_Submodule(module, name, key, child))
+        for key, child in children.items():
+            if (id(child) in involved or type(child) in _CONTAINERS) and self.visit(
+                child, f"{name}.{key}"
+            ):
+                guards.append(_Submodule(module, name, key, child, self))
                 if isinstance(child, torch.nn.ModuleDict):
                     selections.update(
                         (it, key) for it in self._selectors(module, child)
                     )
         for attribute, choices in selections.items():
-            self.guards.append(_Selection(module, name, attribute, choices))
-        for key, value in self._tensor_attributes(module).items():
-            if self._is_source(value, ran):
-                self.guards.append(_TensorAttribute(module, name, key))
-        if ran and reads_training(module):
-            told = self.captured.training_flags.get(id(module))
-            self.guards.append(_TrainingFlag(module, name, told))
-        # Its parent, or compiled code, may use its tensors without calling it.
-        matters = self.matters[id(module)] = (
-            ran
-            or len(self.guards) > first
-            or any(self._is_source(it, ran) for it in _tensors_of(module))
-        )
-        return matters
+            guards.append(_Selection(module, name, attribute, choices))
 
     def _is_source(self, tensor: object, its_module_ran: bool) -> bool:
         """An idle module may merely share a tensor with one that ran."""
@@ -291,7 +344,7 @@ class _Walk:
         }
 
     def _selectors(self, module: Module, choices: Module) -> list[str]:
-        entries = _entries(choices, "_modules").items()
+        entries = self.children_of(choices).items()
         ran = {it for it, entry in entries if self.matters.get(id(entry))}
         attributes = _own_attributes(module).items()
         return [key for key, value in attributes if ran and ran == {*_keys_in(value)}]
