@@ -64,3 +64,9 @@ target_link_libraries(core_benchmark PRIVATE torch_headers torch_cpu c10 ${CMAKE
 target_link_options(core_benchmark PRIVATE "LINKER:-rpath,${TORCH_FOLDER}/lib")
 # Or clang-tidy would check the core twice.
 set_target_properties(core_benchmark PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+# For the same command: the hooks that the checker could use, with nothing behind them.
+if(TORCH_CUDA)
+  add_library(floors MODULE EXCLUDE_FROM_ALL benchmarks/allocator_tracker.cpp benchmarks/op_observers.cpp)
+  target_link_libraries(floors PRIVATE torch_headers torch_cpu c10_cuda c10)
+endif()

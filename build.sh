@@ -85,10 +85,12 @@ run_benchmarks() {
     exec "$python" "$REPO/benchmarks/measure_patched.py"
   fi
   need_modules matplotlib
-  step "Building the core's benchmark"
+  step "Building the benchmarks"
   cmake --build "$build_dir" --target core_benchmark >&2
+  ((!has_gpu)) || cmake --build "$build_dir" --target floors >&2
+  export LIVENESS_CORE_BENCHMARK=$build_dir/core_benchmark LIVENESS_FLOORS=$build_dir/libfloors.so
   step "Running the benchmarks"
-  LIVENESS_CORE_BENCHMARK=$build_dir/core_benchmark exec "$python" "$REPO/benchmarks/run.py" "$@"
+  exec "$python" "$REPO/benchmarks/run.py" "$@"
 }
 
 build_wheel() {

@@ -7,18 +7,17 @@ import ctypes
 import functools
 import json
 import operator
+import os
 import random
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import upstream
 import workloads
-from torch.utils import cpp_extension
 from workloads import Work
 
 Capture = Callable[[Any, Any], contextlib.AbstractContextManager[Work]]
@@ -50,24 +49,18 @@ def strict(graph: Any, stream: Any) -> contextlib.AbstractContextManager[Work]:
 
 
 @functools.cache
-def op_observers() -> ctypes.CDLL:
-    source = Path(__file__).with_name("op_observers.cpp")
-    # As in torch's wheels: RecordFunction's layout depends on NDEBUG.
-    flags = ["-O2", "-DNDEBUG"]
-    return ctypes.CDLL(
-        cpp_extension.load(
-            source.stem, [str(source)], extra_cflags=flags, is_python_module=False
-        )
-    )
+def floors() -> ctypes.CDLL:
+    """`./build.sh bench` builds it."""
+    return ctypes.CDLL(os.environ["LIVENESS_FLOORS"])
 
 
 @contextlib.contextmanager
-def observed(graph: Any, stream: Any, way: int) -> Iterator[Work]:
-    name, library = OBSERVERS[way], op_observers()
-    with (plain if "floor" in name else ours)(graph, stream) as replay:
-        library.add_observer(way)
+def observed(graph: Any, stream: Any, way: int, checker: Capture) -> Iterator[Work]:
+    name = OBSERVERS[way]
+    with (plain if "floor" in name else checker)(graph, stream) as replay:
+        floors().add_observer(way)
         yield replay
-        if not library.remove_observer():
+        if not floors().remove_observer():
             raise RuntimeError(f"The observer '{name}' saw no op.")
 
 
@@ -114,7 +107,10 @@ class Bench:
             work()
         ways: list[Capture] = [plain, how or self.checker]
         if with_floor and self.is_ours:
-            ways += [functools.partial(observed, way=i) for i in range(len(OBSERVERS))]
+            ways += [
+                functools.partial(observed, way=i, checker=ways[1])
+                for i in range(len(OBSERVERS))
+            ]
         times: list[list[float]] = [[] for _ in ways]
         # A capture is slower after some ways than after others, so the order varies.
         order, shuffle = list(range(len(ways))), random.Random(0).shuffle
@@ -156,12 +152,14 @@ class Bench:
             statistics.median(raw for _, raw in pairs) * 1e6
         )
 
-    def strict_cost(self, name: str, work: Work) -> None:
-        self.capture_cost(f"strict {name}", work, how=strict)
+    def strict_cost(self, name: str, work: Work, with_floor: bool = False) -> None:
+        self.capture_cost(f"strict {name}", work, with_floor=with_floor, how=strict)
         self.replay_cost(f"strict {name}", work, strict)
 
-    def allocation_cost(self, name: str = "allocation") -> None:
-        """It must run first, since the allocator's hook cannot be taken off again."""
+    def allocation_cost(
+        self, name: str = "allocation", hook: Work | None = None
+    ) -> None:
+        """It must run first, since a hook cannot be taken off again. By default that is the checker's."""
 
         def churn(size: int) -> float:
             start = time.perf_counter()
@@ -174,7 +172,7 @@ class Bench:
             return statistics.median(churn(128) / churn(0) for _ in range(1000))
 
         work, before, again = workloads.one_node_per_input(2), cost(), cost()
-        alive = self.capture(work, self.checker)
+        alive = hook() if hook else self.capture(work, self.checker)
         self.figures |= {name: cost() / again, f"{name} noise": again / before}
         del alive
 
@@ -226,7 +224,7 @@ class Bench:
                 continue
             self.capture_cost(name, work, with_floor=True)
             if name == "llama" and self.is_ours:
-                self.strict_cost(name, work)
+                self.strict_cost(name, work, with_floor=True)
         self.capture_cost("fused", workloads.fused_optimizer(), with_floor=True)
         if self.is_ours:
             self.strict_cost("piece", workloads.piece_of_a_large_model())

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 import workloads
-from measure_gpu import Bench, Capture, chosen_bench, heap_bytes, plain, strict
+from measure_gpu import Bench, Capture, chosen_bench, floors, heap_bytes, plain, strict
 
 GRAPHS = 200
 
@@ -56,6 +56,8 @@ def pieces(bench: Bench, scale: int) -> None:
     new_input = functools.partial(torch.ones, 8, 64, device="cuda")
     if bench.is_ours:
         many_captures(bench, f"strict x{scale}", model[0], new_input, strict)
+        caller = workloads.CallerOfFirstPiece(model)
+        many_captures(bench, f"inside x{scale}", caller, new_input, strict)
         torch.cuda.graph_liveness.name_tensors(model)  # type: ignore[attr-defined]
     many_captures(bench, f"named x{scale}", model[0], new_input)
 
@@ -78,6 +80,10 @@ def main() -> None:
     is_async = torch.cuda.get_allocator_backend() == "cudaMallocAsync"
     if is_async:
         bench.allocation_cost("async allocation")
+    elif bench.is_ours:
+        bench.allocation_cost("allocation floor", floors().attach_empty_tracker)
+        if not floors().tracker_saw_events():
+            raise RuntimeError("The empty tracker saw no allocation.")
     for scale in (1, 10):
         gc.collect()
         triton_kernels(bench, scale, "async" if is_async else "pinned")

@@ -94,6 +94,17 @@ def large_model(layers: int, other_objects: int = 0) -> torch.nn.ModuleList:
     return model.requires_grad_(False)
 
 
+class CallerOfFirstPiece(torch.nn.Module):
+    """An engine captures each piece while its whole model's forward() is running."""
+
+    def __init__(self, pieces: torch.nn.ModuleList) -> None:
+        super().__init__()
+        self.pieces = pieces
+
+    def forward(self, x: torch.Tensor) -> object:
+        return self.pieces[0](x)
+
+
 def piece_of_a_large_model() -> Work:
     model, x = large_model(1000, 1_000_000), torch.ones(8, 64, device="cuda")
     return lambda: model[0](x)
