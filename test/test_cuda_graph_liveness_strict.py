@@ -304,6 +304,23 @@ class TestPoolOverwrite(StrictTestCase):
         self.assertReplays(consumer)
         self.assertComputed(y, (x + 1) * 2)
 
+    def test_producer_among_older_and_newer_graphs(self):
+        x, pool = rand(8), torch.cuda.graph_pool_handle()
+        others = [capture(lambda: x + 2, pool=pool) for _ in range(3)]
+        producer, (first, middle) = capture(lambda: (x + 0, x + 1), pool=pool)
+        others += [capture(lambda: x + 3, pool=pool), capture(x.neg_, pool=pool)]
+        consumers = [
+            capture(lambda: x.copy_(first), pool=pool)[0],
+            capture(lambda: x.copy_(middle), pool=pool)[0],
+        ]
+        del first, middle
+        overwriter, _ = capture(lambda: (x - 1, x - 2), pool=pool)
+        for consumer in consumers:
+            producer.replay()
+            self.assertReplays(consumer)
+            overwriter.replay()
+            self.assertFinds(consumer, "pool-value-overwritten")
+
     def test_held_value_lies_in_an_earlier_graphs_temporary(self):
         x, pool = rand(8), torch.cuda.graph_pool_handle()
         earlier, _ = capture(lambda: x.copy_(x + 0), pool=pool)

@@ -24,6 +24,8 @@ struct Member {
   std::map<Address, Address> ranges;
   // Those of its blocks that outlived its capture.
   BlockIndex outputs;
+  // The birth of the first of those.
+  Tick first_output = 0;
 
   bool touches(const Allocation& memory) const {
     auto range = ranges.lower_bound(memory.end());
@@ -31,11 +33,14 @@ struct Member {
   }
 };
 
+using MembersByAge =
+    std::multimap<Tick, std::shared_ptr<Member>, std::greater<>>;
+
 struct Pool {
   // The last one replayed is first.
   std::list<std::shared_ptr<Member>> members;
-  // The last one captured is first.
-  std::list<std::shared_ptr<Member>> by_age;
+  // By first_output, the latest first. Those that have none come last.
+  MembersByAge by_age;
   uint64_t replays = 0;
 };
 
@@ -58,11 +63,9 @@ class PoolOverwriteCheck final : public Check {
     }
     // Made apart, so that a failed allocation leaves it in neither list.
     std::list<std::shared_ptr<Member>> one{member};
-    std::list<std::shared_ptr<Member>> other{member};
+    position_by_age_ = pool_->by_age.emplace(member->first_output, member);
     position_ = one.begin();
-    position_by_age_ = other.begin();
     pool_->members.splice(pool_->members.end(), one);
-    pool_->by_age.splice(pool_->by_age.begin(), other);
   }
 
   ~PoolOverwriteCheck() override {
@@ -145,6 +148,9 @@ class PoolOverwriteCheck final : public Check {
       ends[block->address] = std::max(ends[block->address], block->end());
       if (block->died == 0) {
         member->outputs.insert(block);
+        if (member->first_output == 0 || block->born < member->first_output) {
+          member->first_output = block->born;
+        }
       }
     }
     auto& merged = member->ranges;
@@ -162,9 +168,13 @@ class PoolOverwriteCheck final : public Check {
   // last graph that left an output there.
   bool findProducer(SharedValue& value) const {
     const BlockPtr used = value.block;
-    for (const auto& member : pool_->by_age) {
+    const bool is_borrowed = used->memory == MemoryKind::Segment;
+    const MembersByAge& by_age = pool_->by_age;
+    auto next = is_borrowed ? by_age.begin() : by_age.lower_bound(used->born);
+    for (; next != by_age.end(); ++next) {
+      const auto& member = next->second;
       BlockPtr output = member->outputs.containing(value.use.address);
-      if (output && (output == used || used->memory == MemoryKind::Segment)) {
+      if (output && (output == used || is_borrowed)) {
         value.block = std::move(output);
         value.producer = member;
         return true;
@@ -200,7 +210,7 @@ class PoolOverwriteCheck final : public Check {
   const PoolId pool_id_;
   Pool* pool_ = nullptr;
   std::list<std::shared_ptr<Member>>::iterator position_;
-  std::list<std::shared_ptr<Member>>::iterator position_by_age_;
+  MembersByAge::iterator position_by_age_;
 };
 
 } // namespace
