@@ -172,7 +172,15 @@ class TestModuleIndex(StrictTestCase):
         self.assertFinds(graph, "replaced-submodule")
 
 
+def plain_parent(stack):
+    parent = nn.Module()
+    for name, layer in stack.named_children():
+        parent.add_module(name, layer)
+    return parent
+
+
 LISTS = {
+    "plain_parent": plain_parent,
     "list": nn.ModuleList,
     "sequential": lambda stack: nn.Sequential(*stack),
     "dict": lambda stack: nn.ModuleDict(stack.named_children()),
@@ -252,6 +260,20 @@ class TestPieceOfALongList(StrictTestCase):
         idle, stack[30] = stack[30], nn.ReLU()
         self.assertReplays(graph)
         old, stack[9] = stack[9], nn.ReLU()
+        self.assertFinds(graph, "replaced-submodule")
+
+    @parametrize("used", [1, 50])
+    def test_known_layers_in_new_inner_lists(self, used):
+        stack = [*layers(50)]
+        model = Picker(nn.ModuleList(stack))
+        self.captured(model, 0)
+        model.layers = nn.ModuleList(nn.ModuleList([it]) for it in stack)
+        model.layers[49].append(model.layers[49] if used == 1 else None)
+        # With no new input, nothing makes the index look for the new lists.
+        model.forward = lambda: [it[0](self.x) for it in [*model.layers][:used]]
+        graph, _ = capture(model)
+        self.assertReplays(graph)
+        model.layers[0][0] = nn.ReLU()
         self.assertFinds(graph, "replaced-submodule")
 
 

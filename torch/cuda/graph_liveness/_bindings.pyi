@@ -1,5 +1,5 @@
 # Defined in torch/csrc/cuda/liveness.
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import TypeVar
 
@@ -37,6 +37,12 @@ class Module:
     Handler: type[Handler]
     INDUCTOR_GRAPH: list[str]
     def checker_of(self, graph: object) -> GraphChecker | None: ...
+    def children_among(
+        self,
+        module: torch.nn.Module,
+        ids: Mapping[int, object],
+        containers: tuple[type, ...],
+    ) -> dict[str, torch.nn.Module]: ...
     def data_address(self, tensor: object) -> int: ...
     def events_by_kind(self) -> dict[str, str]: ...
     def expect_recapture_of(self, graph: GraphChecker | None) -> None: ...

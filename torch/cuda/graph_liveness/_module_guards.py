@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress
 from typing import Any
 
 import torch
@@ -272,15 +271,12 @@ class _Walk:
         self._pieces: dict[int, dict[str, Any]] = {}
 
     def children_of(self, module: Module) -> dict[str, Any]:
-        """Of a long list it leaves out the idle ones, and runs no Python for them."""
-        children = _entries(module, "_modules")
-        if len(children) <= _LONG or not isinstance(module, _CONTAINERS + _SEQUENCES):
+        """Of very many it leaves out the idle ones, and runs no Python for them."""
+        children = _children(module)
+        if len(children) <= _LONG:
             return children
         if id(module) not in self._pieces:
-            are_busy = map(
-                self.captured.involved.__contains__, map(id, children.values())
-            )
-            busy = dict(compress(children.items(), are_busy))
+            busy = native().children_among(module, self.captured.involved, _CONTAINERS)
             is_piece = len(busy) * _LONG < len(children)
             self._pieces[id(module)] = busy if is_piece else children
         return self._pieces[id(module)]

@@ -149,6 +149,7 @@ void initCheckerBindings(PyObject* module) {
   target.def("set_owner_classes", &setOwnerClasses);
   target.def("storages_of", &storagesOf);
   target.def("tensor_attributes_of", &tensorAttributesOf);
+  target.def("children_among", &childrenAmong);
   target.def(
       "find_instances", [](py::handle type) { return findInstances(type); });
   target.def("note_storage_slice", [](const at::Storage& slice) {

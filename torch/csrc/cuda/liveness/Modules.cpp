@@ -1,5 +1,6 @@
 #include <torch/csrc/cuda/liveness/Modules.h>
 
+#include <algorithm>
 #include <array>
 
 namespace torch::cuda::liveness {
@@ -15,7 +16,7 @@ bool isInstance(PyObject* object, PyTypeObject* type) {
 
 // Visits the dict that the module keeps under `name`. A ScriptModule has none.
 template <typename Visit>
-void forEachEntry(py::handle module, py::handle name, const Visit& visit) {
+void forEachItem(py::handle module, py::handle name, const Visit& visit) {
   const auto entries = py::reinterpret_steal<py::object>(
       PyObject_GenericGetAttr(module.ptr(), name.ptr()));
   PyErr_Clear();
@@ -24,13 +25,52 @@ void forEachEntry(py::handle module, py::handle name, const Visit& visit) {
   Py_ssize_t position = 0;
   while (entries && PyDict_Check(entries.ptr()) &&
          PyDict_Next(entries.ptr(), &position, &key, &value)) {
+    visit(key, value);
+  }
+}
+
+// The same, with each key as text.
+template <typename Visit>
+void forEachEntry(py::handle module, py::handle name, const Visit& visit) {
+  forEachItem(module, name, [&](PyObject* key, PyObject* value) {
     if (const char* text = PyUnicode_AsUTF8(key)) {
       visit(key, text, value);
     } else {
       PyErr_Clear();
     }
-  }
+  });
 }
+
+struct ChildFilter {
+  py::handle ids;
+  const py::tuple& containers;
+  // The containers that are being searched, since one may hold itself.
+  std::vector<PyObject*> open;
+
+  template <typename Visit>
+  void forEachMatch(PyObject* module, const Visit& visit) {
+    static PyObject* const children = PyUnicode_InternFromString("_modules");
+    open.push_back(module);
+    forEachItem(module, children, [&](PyObject* key, PyObject* child) {
+      if (matches(child)) {
+        visit(key, child);
+      }
+    });
+    open.pop_back();
+  }
+
+  bool matches(PyObject* child) {
+    const py::int_ id(reinterpret_cast<uintptr_t>(child));
+    bool found = PyDict_GetItem(ids.ptr(), id.ptr()) != nullptr;
+    for (const py::handle type : containers) {
+      if (!found && type.is(py::type::handle_of(child)) &&
+          std::find(open.begin(), open.end(), child) == open.end()) {
+        forEachMatch(child, [&](auto... /*unused*/) { found = true; });
+      }
+    }
+    return found;
+  }
+};
 
 } // namespace
 
@@ -87,6 +127,17 @@ py::dict tensorAttributesOf(py::handle module) {
     }
   });
   return tensors;
+}
+
+py::dict childrenAmong(
+    py::handle module,
+    const py::dict& ids,
+    const py::tuple& containers) {
+  py::dict found;
+  ChildFilter{ids, containers, {}}.forEachMatch(
+      module.ptr(),
+      [&](py::handle key, py::handle child) { found[key] = child; });
+  return found;
 }
 
 void ModuleWalker::visitOwn(py::handle module, const std::string& prefix) {

@@ -48,6 +48,12 @@ py::list findInstances(py::handle type, bool only_young = false);
 std::vector<Address> storagesOf(py::handle module);
 // Its plain attributes that are tensors, by name.
 py::dict tensorAttributesOf(py::handle module);
+// Its children whose ids are given, by name. Those of a class in `containers`
+// also count if they hold such a module.
+py::dict childrenAmong(
+    py::handle module,
+    const py::dict& ids,
+    const py::tuple& containers);
 
 // A parameter or buffer: vars(module)[registry][key].
 struct C10_HIDDEN ModuleTensor {
