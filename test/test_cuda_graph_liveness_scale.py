@@ -268,7 +268,7 @@ class TestPieceOfALongList(StrictTestCase):
         model = Picker(nn.ModuleList(stack))
         self.captured(model, 0)
         model.layers = nn.ModuleList(nn.ModuleList([it]) for it in stack)
-        model.layers[49].append(model.layers[49] if used == 1 else None)
+        model.layers[49].append(model.layers[49])  # A search must not go round it.
         # With no new input, nothing makes the index look for the new lists.
         model.forward = lambda: [it[0](self.x) for it in [*model.layers][:used]]
         graph, _ = capture(model)

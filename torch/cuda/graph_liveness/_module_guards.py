@@ -211,14 +211,16 @@ def _children(module: Module) -> dict[str, Any]:
 
 
 def _layers_of(
-    module: Module, children_of: Callable[[Module], dict[str, Any]] = _children
+    module: Module,
+    children_of: Callable[[Module], dict[str, Any]] = _children,
+    above: tuple[int, ...] = (),
 ) -> list[Module | None]:
     """Looks through those. None stands for the children that were left out."""
-    if not _is_transparent(module):
+    if id(module) in above or not _is_transparent(module):
         return [module]
-    children = children_of(module)
+    children, above = children_of(module), (*above, id(module))
     inner = (it for it in children.values() if it is not None)
-    layers = [layer for it in inner for layer in _layers_of(it, children_of)]
+    layers = [layer for it in inner for layer in _layers_of(it, children_of, above)]
     return [*layers, None] if len(children) < len(_children(module)) else layers
 
 
