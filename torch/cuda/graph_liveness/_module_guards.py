@@ -138,7 +138,7 @@ class _Selection(ModuleGuard):
         return _keys_in(self.value_in(owner)) == self.then
 
     def failures(self, owner: Module, hindsight: Hindsight) -> Iterator[Failure]:
-        entries = _entries(_entries(owner, "_modules").get(self.choices), "_modules")
+        entries = _children(_children(owner).get(self.choices))
         now = _keys_in(self.value_in(owner))
         # One that forward() assigns only tells what ran last.
         if (
@@ -206,7 +206,7 @@ def _is_transparent(module: Module) -> bool:
     return not _has_hooks(module)
 
 
-def _children(module: Module) -> dict[str, Any]:
+def _children(module: object) -> dict[str, Any]:
     return _entries(module, "_modules")
 
 
