@@ -319,7 +319,7 @@ Replay Traceback (Python): [49 frames folded]
     call_49()
   File "/app/main.py", line 50, in level_50
     call_50()
-To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
+If it is meant, call graph_liveness.ignore(graph, "dead-input"). To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
         )
 
     def test_any_finding_fits_in_30_lines(self):
@@ -364,7 +364,8 @@ CUDA graph replay detected 1 dead tensor(s).
   Hint: Keep it.
 
 Replay Traceback (Python):
-  File "/app/serve.py", line 40, in step""",
+  File "/app/serve.py", line 40, in step
+If it is meant, call graph_liveness.ignore(graph, "dead-input").""",
         )
 
     def test_little_is_known(self):
@@ -392,7 +393,7 @@ CUDA graph replay detected 1 dead tensor(s).
   Hint: Keep it.
 
 Replay Traceback (Python): [not recorded]
-To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
+If it is meant, call graph_liveness.ignore(graph, "dead-input"). To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
         )
 
     @parametrize(

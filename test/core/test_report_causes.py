@@ -104,7 +104,7 @@ In 24 graphs.
 
 Replay Traceback (Python):
   File "/app/serve.py", line 40, in step
-To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
+If it is meant, call graph_liveness.ignore(graph, "dead-input", "changed-value"). To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
         )
 
     def test_gaps(self):
@@ -186,7 +186,7 @@ In graph 3, captured at /app/serve.py:30.
 
 Replay Traceback (Python):
   File "/app/serve.py", line 40, in step
-To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
+If it is meant, call graph_liveness.ignore(graph, "changed-value"). To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
         )
 
     def test_distinct_values_are_all_shown(self):

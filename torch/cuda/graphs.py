@@ -15,12 +15,9 @@ if TYPE_CHECKING:
     _Stock = Callable[..., None]
 
 
+@_liveness.with_graph_methods
 class CUDAGraph:
     _tracker: _liveness.Tracker | None = None
-    external_inputs = _liveness.external_inputs
-    check_inputs = _liveness.check_inputs
-    check_against = _liveness.check_against
-    coverage_gaps = _liveness.coverage_gaps
 
     def capture_begin(
         self,

@@ -346,6 +346,22 @@ AllocationTable::Location AllocationTable::locate(
   return {std::move(block), pool};
 }
 
+std::vector<Allocation> AllocationTable::liveBlocksOf(
+    PoolId pool,
+    Tick born_after) {
+  const std::lock_guard lock(mutex_);
+  indexAll();
+  std::vector<Allocation> found;
+  for (const BlockIndex* index : {&cached_, &foreign_}) {
+    for (const auto& [address, block] : *index) {
+      if (block->pool == pool && block->born > born_after) {
+        found.push_back(*block);
+      }
+    }
+  }
+  return found;
+}
+
 BlockPtr AllocationTable::segmentAt(Address address) {
   const std::lock_guard lock(mutex_);
   return segments_.containing(address);

@@ -68,6 +68,7 @@ class C10_CUDA_API AllocationTable {
   };
   static constexpr Tick kLiveOnly = ~Tick{0};
   Location locate(Address address, Tick freed_after = kLiveOnly);
+  std::vector<Allocation> liveBlocksOf(PoolId pool, Tick born_after);
   BlockPtr segmentAt(Address address);
   Holder holderOf(const Block& dead);
   Trace traceOf(const Block& block);

@@ -64,6 +64,13 @@ class C10_CUDA_API BlockIndex {
   BlockPtr containing(Address address) const;
   void prefetchStartingAt(ArrayRef<Address> addresses) const;
 
+  auto begin() const {
+    return blocks_.begin();
+  }
+  auto end() const {
+    return blocks_.end();
+  }
+
   void clear() {
     // Its own clear() walks all the buckets that it has ever needed.
     for (const auto& entry : blocks_) {

@@ -68,12 +68,13 @@ void WatchList::countNewDeath(const Watch& watch, int change) {
   }
 }
 
-void WatchList::dismiss(const std::set<uint64_t>& ids) {
+void WatchList::setDismissed(const std::set<uint64_t>& ids) {
   const std::lock_guard lock(table_.mutex_);
   for (auto& [block, watch] : watches_) {
-    if (block->died != 0 && ids.count(block->born) != 0) {
+    if (block->died != 0) {
       countNewDeath(watch, -1);
-      watch.dismissed = true;
+      watch.dismissed = ids.count(block->born) != 0;
+      countNewDeath(watch, 1);
     }
   }
 }

@@ -59,8 +59,8 @@ class C10_CUDA_API WatchList {
       std::vector<Finding>& out,
       bool only_new = false,
       const Diagnosis* diagnosis = nullptr);
-  // The deaths of the inputs with these ids are new no longer.
-  void dismiss(const std::set<uint64_t>& ids);
+  // All deaths count as new, except those of the inputs with these ids.
+  void setDismissed(const std::set<uint64_t>& ids);
 
   // The starts of the blocks born after `time`, and the addresses used in them.
   std::vector<Address> addressesBornAfter(Tick time);

@@ -173,9 +173,11 @@ class Simulation {
   }
 
   static void dismissAll(Graph& graph) {
+    std::set<uint64_t> ids;
     for (const Finding& finding : findingsOf(graph.list)) {
-      graph.list.dismiss({finding.input.id});
+      ids.insert(finding.input.id);
     }
+    graph.list.setDismissed(ids);
     graph.has_news = false;
   }
 

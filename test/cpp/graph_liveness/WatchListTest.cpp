@@ -38,14 +38,16 @@ TEST(WatchList, OnlyTheDeathsThatWereReportedAreDismissed) {
   m.table.freed(at(0));
   const uint64_t first = findingsOf(m.graph).at(0).input.id;
   m.table.freed(at(1));
-  m.graph.dismiss({first});
+  m.graph.setDismissed({first});
   std::vector<Finding> news;
   m.graph.appendDead(news, /*only_new=*/true);
   ASSERT_EQ(news.size(), 1);
   EXPECT_EQ(news[0].input.address, at(1));
   EXPECT_TRUE(m.graph.hasNewDeaths());
-  m.graph.dismiss({news[0].input.id});
+  m.graph.setDismissed({first, news[0].input.id});
   EXPECT_FALSE(m.graph.hasNewDeaths());
+  m.graph.setDismissed({});
+  EXPECT_TRUE(m.graph.hasNewDeaths());
   EXPECT_EQ(deadIn(m.graph).size(), 2);
 }
 

@@ -4,6 +4,7 @@ Turn it on for one graph with ``check_input_liveness=True``, or for a whole prog
 :func:`set_mode` or the ``TORCH_CUDA_GRAPH_LIVENESS`` environment variable.
 """
 
+from . import _layers
 from ._errors import CUDAGraphInputError, CUDAGraphInputWarning
 from ._events import Stats, on_finding, stats
 from ._findings import (
@@ -16,7 +17,7 @@ from ._findings import (
     Stacks,
     Use,
 )
-from ._graphs import check_all, graph_info, graphs_using, set_label
+from ._graphs import check_all, graph_info, graphs_using, ignore, set_label
 from ._mode import get_mode, set_mode
 from ._names import name_tensors
 from ._report_file import read_report_file
@@ -42,6 +43,7 @@ __all__ = [
     "get_mode",
     "graph_info",
     "graphs_using",
+    "ignore",
     "name_tensors",
     "on_finding",
     "read_report_file",
@@ -52,6 +54,10 @@ __all__ = [
     "stats",
     "unused_suppressions",
 ]
+
+for _layer in _layers.load(__path__):
+    __all__ += _layer.__all__
+    globals().update({_name: getattr(_layer, _name) for _name in _layer.__all__})
 
 # Pickles name this path, which a patched torch and the add-on share.
 for _name in __all__:

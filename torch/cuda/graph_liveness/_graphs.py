@@ -11,6 +11,7 @@ from ._findings import Finding, GraphInfo
 from ._graph_text import format_graphs
 from ._names import plain_tensors
 from ._reporter import report_text
+from ._suppressions import parse_kind
 from ._tracker import Tracker
 from ._weak import WeakTable
 
@@ -23,12 +24,26 @@ class Graph(Protocol):
 
 
 _checked: WeakTable[Graph, None] = WeakTable()
+_own: WeakTable[object, None] = WeakTable()
 _labels: WeakTable[Graph, str] = WeakTable()
+_ignored: WeakTable[Graph, frozenset[str]] = WeakTable()
 
 
 def track(graph: Graph, checker: GraphChecker) -> None:
     graph._tracker = Tracker(checker, _labels.get(graph) or "")
+    graph._tracker.reporter.ignored = _ignored.get(graph) or frozenset()
     _checked[graph] = None
+
+
+def new_own_graph() -> torch.cuda.CUDAGraph:
+    """A graph for a layer's own use, which gets no tracker and is not counted."""
+    graph = torch.cuda.CUDAGraph()
+    _own[graph] = None
+    return graph
+
+
+def is_own_capture(graph: object) -> bool:
+    return graph in _own
 
 
 def tracker_of(graph: Graph) -> Tracker:
@@ -62,6 +77,20 @@ def set_label(graph: torch.cuda.CUDAGraph, label: str) -> None:
     _labels[inner] = label
     if tracker := inner._tracker:
         tracker.reporter.label = label
+
+
+def ignore(graph: torch.cuda.CUDAGraph, *kinds: str) -> None:
+    r"""Excuse these kinds of finding in one graph, such as ``"changed-training-flag"``.
+
+    Call it before or after the capture, checked or not. It adds to earlier calls.
+    """
+    inner = _unwrap(graph)
+    if not kinds or not all(isinstance(kind, str) for kind in kinds):
+        raise TypeError("ignore() takes a graph and one or more kinds, each as a str.")
+    ignored = frozenset(map(parse_kind, kinds)).union(_ignored.get(inner) or ())
+    _ignored[inner] = ignored
+    if tracker := inner._tracker:
+        tracker.reporter.ignored = ignored
 
 
 def graph_info(graph: torch.cuda.CUDAGraph) -> GraphInfo:

@@ -13,11 +13,12 @@ import torch
 
 from ._events import count_graph
 from ._findings import CoverageGap
-from ._graphs import Graph, track, tracker_of
+from ._graphs import Graph, is_own_capture, track, tracker_of
+from ._layers import graph_method
+from ._layers import with_graph_methods as with_graph_methods
 from ._mode import Request, is_capture_checked
 from ._names import Owner
 from ._native import native
-from ._recapture import compare, is_recapture
 from ._table import ExternalInputs
 from ._tracker import Tracker as Tracker
 
@@ -100,7 +101,7 @@ def exiting(method: _F) -> _F:
 @contextmanager
 def beginning_capture(graph: Graph, keyword: object) -> Iterator[None]:
     with _requesting(keyword) as request:
-        if is_recapture(graph) or not is_capture_checked(request):
+        if is_own_capture(graph) or not is_capture_checked(request):
             yield
             graph._tracker = None
             return
@@ -119,7 +120,7 @@ def ending_capture(graph: Graph) -> Iterator[None]:
     tracker = graph._tracker
     if tracker is None:
         yield
-        if not is_recapture(graph):
+        if not is_own_capture(graph):
             count_graph("unchecked")
         return
     try:
@@ -132,6 +133,7 @@ def ending_capture(graph: Graph) -> Iterator[None]:
             graph._tracker = None
 
 
+@graph_method
 def external_inputs(self: Graph, *owners: Owner) -> ExternalInputs:
     r"""Return the allocations that this graph needs alive. The list prints as a table.
 
@@ -141,6 +143,7 @@ def external_inputs(self: Graph, *owners: Owner) -> ExternalInputs:
     return tracker_of(self).inputs(owners)
 
 
+@graph_method
 def check_inputs(self: Graph, *owners: Owner) -> None:
     r"""Raise :class:`~torch.cuda.CUDAGraphInputError` if a replay would be unsafe.
 
@@ -152,19 +155,7 @@ def check_inputs(self: Graph, *owners: Owner) -> None:
     tracker_of(self).check(owners)
 
 
-def check_against(self: Graph, step: Callable[[], object]) -> None:
-    r"""Raise :class:`~torch.cuda.CUDAGraphInputError` if capturing ``step()`` now would
-    give a different graph.
-
-    The step's Python runs once more, but nothing is launched. Call this with the grad
-    mode and autocast of the capture.
-
-    Arguments:
-        step (callable): runs the code that was captured.
-    """
-    compare(tracker_of(self), step)
-
-
+@graph_method
 def coverage_gaps(self: Graph) -> list[CoverageGap]:
     r"""Return what the checker could not see in this graph, with causes and places."""
     return list(tracker_of(self).info().gaps)

@@ -6,7 +6,7 @@ import enum
 import os
 
 from ._native import native, why_missing
-from ._settings import NO, YES, suppressions
+from ._settings import NO, YES, load_rules
 from ._warn import warn_once
 
 _VARIABLE = "TORCH_CUDA_GRAPH_LIVENESS"
@@ -72,7 +72,7 @@ def is_capture_checked(request: Request) -> bool:
     """Raises if a setting is wrong, so call it before the capture starts."""
     if not why_missing():
         if checked := native().is_capture_checked(request):
-            suppressions()
+            load_rules()
         return checked
     mode = get_mode()
     if request and mode != "off" and "warn" not in mode:

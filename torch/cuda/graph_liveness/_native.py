@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from . import _layers
 from ._guard_kinds import DIAGNOSES
 
 if TYPE_CHECKING:
@@ -46,4 +47,5 @@ def events_by_kind() -> dict[str, str]:
     """What each kind of finding calls its event. A build with no checker has none."""
     if why_missing():
         return {}
-    return {**native().events_by_kind(), **{it.kind: "Change" for it in DIAGNOSES}}
+    guards = {it.kind: "Change" for it in DIAGNOSES}
+    return {**native().events_by_kind(), **guards, **_layers.events_by_kind}

@@ -222,7 +222,9 @@ def format_report(findings: Sequence[Finding], verbose: bool = False) -> str:
     replay = format_python(first.replay.python, verbose)
     lines += ["", *section(f"{name_last_step(first)} Traceback (Python)", replay)]
     lines += format_gaps((gap for graph in graphs for gap in graph.gaps), verbose)
+    kinds = ", ".join(dict.fromkeys(f'"{finding.kind}"' for finding in findings))
+    last = printable(f"If it is meant, call graph_liveness.ignore(graph, {kinds}).")
     if not verbose:
         ways = f"set {VERBOSE_VARIABLE}=1 or call the error's full_report()"
-        lines.append(f"To see everything, {ways}.")
-    return "\n".join(lines)
+        last += f" To see everything, {ways}."
+    return "\n".join([*lines, last])

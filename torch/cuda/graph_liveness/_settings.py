@@ -7,7 +7,8 @@ import functools
 import os
 
 from ._files import read_lines
-from ._suppressions import Suppression, Suppressions
+from ._native import native
+from ._suppressions import Suppression, Suppressions, rules_changed
 
 YES = ("1", "on", "true", "yes")
 NO = ("0", "off", "false", "no")
@@ -74,6 +75,13 @@ def set_suppression_file(path: str | os.PathLike[str] | None) -> None:
     if path:
         _loaded[_absolute(path)] = _load(_absolute(path))
     _paths[_SUPPRESSIONS_VARIABLE] = None if path is None else _absolute(path)
+    rules_changed()
+
+
+def load_rules() -> None:
+    """Raises if the file is wrong, so call it before a checked capture starts."""
+    native().watch_rules_variable(_SUPPRESSIONS_VARIABLE)
+    suppressions()
 
 
 def suppressions() -> Suppressions:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ._findings import Finding, Frame, Use
 from ._frames import acting_frame, path_in_package
-from ._native import events_by_kind
+from ._native import events_by_kind, native, why_missing
 from ._text import printable
 
 _FIELDS = ("kernel", "op", "source")
@@ -163,6 +163,12 @@ def suggest_rules(finding: Finding) -> list[str]:
     return [f"{kind} {rule}" for rule in dict.fromkeys(rules)] if all(rules) else [kind]
 
 
+def rules_changed() -> None:
+    """Replays skip a suppressed finding until this is called, or the variable changes."""
+    if not why_missing():
+        native().rules_changed()
+
+
 @contextmanager
 def ignoring(kinds: Iterable[str]) -> Iterator[None]:
     """Excuses these kinds on every thread. An empty kind stands for all."""
@@ -171,7 +177,9 @@ def ignoring(kinds: Iterable[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        _temporary[:] = before
+        if _temporary != before:
+            _temporary[:] = before
+            rules_changed()
 
 
 class Suppressions:

@@ -64,6 +64,23 @@ void bindChecker(py::module& module) {
             return self.madeSinceStart(tensor);
           },
           NoGil())
+      .def(
+          "made",
+          [](GraphChecker& self, const at::Tensor& tensor) {
+            return self.made(tensor);
+          },
+          NoGil())
+      .def(
+          "outputs",
+          [](GraphChecker& self) {
+            std::vector<std::tuple<Address, size_t, std::string>> outputs;
+            for (const Allocation& each : self.outputs()) {
+              outputs.emplace_back(each.address, each.size, each.device.str());
+            }
+            return outputs;
+          },
+          NoGil())
+      .def("add_gap", &GraphChecker::addGap, NoGil())
       .def("count_launches", &GraphChecker::countLaunches)
       .def("generators", &GraphChecker::generators)
       .def(
@@ -100,6 +117,8 @@ void bindSettings(py::module& module) {
   module.def("set_mode", [](std::optional<std::string_view> text) {
     setMode(text ? std::optional(parseMode(*text, "The mode")) : std::nullopt);
   });
+  module.def("rules_changed", &rulesChanged);
+  module.def("watch_rules_variable", &watchRulesVariable);
   module.def("get_mode", [] { return toString(currentMode()); });
   module.def("is_capture_checked", [](uint8_t request) {
     return modeForCapture(static_cast<Request>(request)) != Mode::Off;

@@ -131,11 +131,6 @@ class GuardCheck final : public Check {
     }
   }
 
-  void dismiss(const std::set<uint64_t>& /*ids*/) override {
-    let_pass_.merge(failing_);
-    failing_.clear();
-  }
-
  private:
   static std::set<Address> survivors(const CapturedGraph& graph) {
     std::set<Address> alive;

@@ -1,5 +1,7 @@
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
 
+#include <c10/util/env.h>
+#include <c10/util/hash.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/cuda/liveness/Converter.h>
 #include <torch/csrc/cuda/liveness/Modules.h>
@@ -11,6 +13,11 @@ namespace torch::cuda::liveness {
 namespace {
 
 using c10::cuda::liveness::Action;
+
+struct Rules {
+  size_t changes = 0;
+  std::string variable;
+};
 
 // For a caller that must go on. Ctrl-C then strikes at Python's next line.
 void putAside(py::error_already_set& error, const char* where) {
@@ -56,12 +63,12 @@ PythonHandler::~PythonHandler() {
   destroyWithGil(std::move(objects_));
 }
 
-void PythonHandler::report(
+bool PythonHandler::report(
     std::vector<c10::cuda::liveness::Finding> findings,
     const c10::cuda::liveness::GraphInfo& graph,
     Action action) {
   if (action == Action::WarnAtRelease && !canUsePython()) {
-    return;
+    return true;
   }
   const py::gil_scoped_acquire gil;
   const py::error_scope pending_error;
@@ -71,17 +78,31 @@ void PythonHandler::report(
     for (const auto& each : findings) {
       found.append(py::make_tuple(each.input.id, converter.convert(each)));
     }
-    callMethod(
-        objects_->reporter,
-        "report",
-        py::make_tuple(
-            found, converter.convert(graph), action == Action::Raise));
+    const py::tuple arguments = py::make_tuple(
+        found, converter.convert(graph), action == Action::Raise);
+    return callMethod(objects_->reporter, "report", arguments).cast<bool>();
   } catch (py::error_already_set& error) {
     if (action != Action::WarnAtRelease) {
       throw;
     }
     putAside(error, "the release of a CUDA graph");
+    return true;
   }
+}
+
+void rulesChanged() {
+  ++c10::cuda::liveness::Locked<Rules>()->changes;
+}
+
+void watchRulesVariable(std::string name) {
+  c10::cuda::liveness::Locked<Rules>()->variable = std::move(name);
+}
+
+size_t PythonHandler::rulesVersion() {
+  const c10::cuda::liveness::Locked<Rules> rules;
+  return c10::get_hash(
+      rules->changes,
+      c10::utils::get_env(rules->variable.c_str()).value_or(""));
 }
 
 void PythonHandler::warn(const c10::cuda::liveness::CoverageGap& gap) {

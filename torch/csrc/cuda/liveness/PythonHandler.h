@@ -14,6 +14,11 @@ py::object callMethod(
     const char* method,
     const py::tuple& arguments);
 
+// Makes every replay report again the findings that it has been let past.
+void rulesChanged();
+// The same happens whenever this environment variable changes.
+void watchRulesVariable(std::string name);
+
 // Passes a graph's findings to a Reporter in torch.cuda.graph_liveness, and
 // shows the checker what Python holds. Its overrides take the GIL themselves.
 class C10_HIDDEN PythonHandler final : public c10::cuda::liveness::Handler {
@@ -22,10 +27,11 @@ class C10_HIDDEN PythonHandler final : public c10::cuda::liveness::Handler {
   C10_DISABLE_COPY_AND_ASSIGN(PythonHandler);
   ~PythonHandler() override;
 
-  void report(
+  bool report(
       std::vector<c10::cuda::liveness::Finding> findings,
       const c10::cuda::liveness::GraphInfo& graph,
       c10::cuda::liveness::Action action) override;
+  size_t rulesVersion() override;
   void warn(const c10::cuda::liveness::CoverageGap& gap) override;
   void onNewInput() override;
   void onOp(const c10::cuda::liveness::Trace& at, std::optional<bool> training)

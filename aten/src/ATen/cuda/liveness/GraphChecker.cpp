@@ -7,6 +7,7 @@
 #include <ATen/cuda/liveness/checks/Check.h>
 #include <ATen/cuda/liveness/checks/Comparison.h>
 #include <c10/cuda/liveness/AllocatorWatcher.h>
+#include <c10/cuda/liveness/Names.h>
 #include <c10/cuda/liveness/StackStore.h>
 #include <c10/util/Logging.h>
 #include <torch/csrc/profiler/unwind/unwind.h>
@@ -103,6 +104,7 @@ void GraphChecker::captureBegan(PoolId pool, uint64_t capture_id) {
   if (prepared_ && !coverage_->attempt("this capture at all", [&] {
         const CUDAStream stream = getCurrentCUDAStream();
         device_ = stream.device_index();
+        pool_ = pool;
         capture_ = std::make_shared<Capture>(
             stream,
             capture_id,
@@ -210,41 +212,52 @@ bool GraphChecker::forEachCheck(const Visit& visit) {
     stream = getCurrentCUDAStream(device_).stream();
   });
   for (const auto& entry : checks_) {
-    complete &= coverage_->attempt(
-        "what a check watches", [&] { visit(*entry.second, stream); });
+    if (!entry.second->runsPython()) {
+      complete &= coverage_->attempt(
+          "what a check watches", [&] { visit(*entry.second, stream); });
+    }
   }
   return complete;
 }
 
 bool GraphChecker::collect(bool for_replay, std::vector<Finding>& findings) {
-  if (inForkedChild()) {
+  if (inForkedChild() || !captured_) {
     return true;
   }
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   const bool complete = forEachCheck([&](Check& check, CUstream stream) {
     check.collect({stream, for_replay}, findings);
   });
+  lock.unlock();
+  for (const auto& [kind, check] : checks_) {
+    if (check->runsPython()) {
+      check->collect({nullptr, for_replay}, findings);
+    }
+  }
+  lock.lock();
   const auto is_dismissed = [&](const Finding& finding) {
     return for_replay && dismissed_.count(keyOf(finding)) != 0;
   };
-  const bool found_any = !findings.empty();
   findings.erase(
       std::remove_if(findings.begin(), findings.end(), is_dismissed),
       findings.end());
-  // The replay is let past all of them, once again.
-  for (size_t i = 0; found_any && findings.empty() && i < checks_.size(); ++i) {
-    checks_[i].second->dismiss({});
-  }
   return complete;
 }
 
 void GraphChecker::decideOnReplay() {
+  if (has_dismissals_) {
+    if (const size_t rules = handler()->rulesVersion(); rules != rules_) {
+      dismiss({}, rules);
+    }
+  }
   std::vector<Finding> findings;
   const bool complete = collect(/*for_replay=*/true, findings);
   if (!findings.empty()) {
-    handler()->report(
-        findings, info(), onlyWarns(mode_) ? Action::Warn : Action::Raise);
-    dismiss(findings);
+    const size_t rules = handler()->rulesVersion();
+    const Action action = onlyWarns(mode_) ? Action::Warn : Action::Raise;
+    if (handler()->report(findings, info(), action)) {
+      dismiss(findings, rules);
+    }
   }
   throwIfRequestFailed();
   // An input has died, though no report of it could be made.
@@ -254,15 +267,21 @@ void GraphChecker::decideOnReplay() {
   warnOfGaps();
 }
 
-void GraphChecker::dismiss(ArrayRef<Finding> findings) {
+void GraphChecker::dismiss(ArrayRef<Finding> findings, size_t rules) {
   const std::lock_guard lock(mutex_);
-  std::map<std::string_view, std::set<uint64_t>> ids;
+  if (rules_.exchange(rules) != rules) {
+    dismissed_.clear();
+  }
   for (const Finding& finding : findings) {
     dismissed_.insert(keyOf(finding));
-    ids[finding.diagnosis->kind].insert(finding.input.id);
+  }
+  has_dismissals_ = !dismissed_.empty();
+  std::map<std::string_view, std::set<uint64_t>> ids;
+  for (const auto& [kind, id] : dismissed_) {
+    ids[kind].insert(id);
   }
   for (const auto& [kind, check] : checks_) {
-    check->dismiss(ids[kind]);
+    check->setDismissed(ids[kind]);
   }
 }
 
@@ -332,6 +351,26 @@ bool GraphChecker::madeSinceStart(const at::TensorBase& tensor) {
     const auto [block, pool] = AllocationTable::global().locate(part.data);
     return pool != kDefaultPool && block->born > opened_;
   });
+}
+
+bool GraphChecker::made(const at::TensorBase& tensor) {
+  SmallVector<TensorArgument, 3> parts;
+  appendTensor(tensor, parts);
+  return std::any_of(parts.begin(), parts.end(), [&](const auto& part) {
+    const auto [block, pool] = AllocationTable::global().locate(part.data);
+    return pool == pool_ && block && block->born > opened_;
+  });
+}
+
+std::vector<Allocation> GraphChecker::outputs() {
+  return AllocationTable::global().liveBlocksOf(pool_, opened_);
+}
+
+void GraphChecker::addGap(std::string_view cause, std::string what) {
+  coverage_->note({internName(cause), std::move(what), captureTrace()});
+  if (captured_) {
+    warnOfGaps();
+  }
 }
 
 bool GraphChecker::hasFailed() {

@@ -71,7 +71,8 @@ class TORCH_CUDA_CPP_API GraphChecker {
   void afterReplay();
   // While it is false, those two do nothing.
   bool needsAttention() const {
-    return isStrict(mode_) || inputs_->hasNewDeaths() || (required_ && blind_);
+    return isStrict(mode_) || inputs_->hasNewDeaths() || has_dismissals_ ||
+        (required_ && blind_);
   }
 
   // Throws for any finding, even one that replays have been let past, and for a
@@ -92,6 +93,13 @@ class TORCH_CUDA_CPP_API GraphChecker {
   bool needs(const at::TensorBase& tensor);
   // Whether this capture or a later one allocated it.
   bool madeSinceStart(const at::TensorBase& tensor);
+  // Whether this capture allocated it.
+  bool made(const at::TensorBase& tensor);
+  // What this capture allocated, and the program still holds. It leaves out
+  // the memory of cudaMallocAsync, whose frees are not reported.
+  std::vector<Allocation> outputs();
+  // For a layer that meets something which it cannot see, at the caller's line.
+  void addGap(std::string_view cause, std::string what);
   // How often the capture launched that ATen op. 0 if that is not known.
   size_t countLaunches(std::string_view op) const;
 
@@ -128,7 +136,7 @@ class TORCH_CUDA_CPP_API GraphChecker {
   bool forEachCheck(const Visit& visit);
   bool collect(bool for_replay, std::vector<Finding>& findings);
   void decideOnReplay();
-  void dismiss(ArrayRef<Finding> findings);
+  void dismiss(ArrayRef<Finding> findings, size_t rules);
   void warnOfGaps();
   [[noreturn]] void throwUnchecked();
   std::shared_ptr<Handler> handler();
@@ -147,9 +155,10 @@ class TORCH_CUDA_CPP_API GraphChecker {
   bool prepared_ = false;
   std::atomic<bool> blind_{false};
   std::atomic<bool> captured_{false};
+  std::atomic<bool> has_dismissals_{false};
   std::atomic<bool> has_whole_transcript_{false};
 
-  // Guards all below. It is never held while the handler runs.
+  // Guards all below. It is never held while the handler reports.
   std::mutex mutex_;
   std::shared_ptr<Handler> handler_ = std::make_shared<Handler>();
   std::shared_ptr<Capture> capture_;
@@ -159,6 +168,9 @@ class TORCH_CUDA_CPP_API GraphChecker {
   std::vector<BlockPtr> graph_allocations_;
   // The kind and the input of each finding that the handler has let pass.
   std::set<std::pair<std::string_view, uint64_t>> dismissed_;
+  // The version of the rules under which it did.
+  std::atomic<size_t> rules_{0};
+  PoolId pool_ = kDefaultPool;
   DeviceIndex device_ = -1;
   Tick opened_ = 0;
 };

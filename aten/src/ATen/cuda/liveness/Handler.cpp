@@ -76,7 +76,7 @@ std::string plainReport(ArrayRef<Finding> findings, const GraphInfo& graph) {
 
 } // namespace
 
-void Handler::report(
+bool Handler::report(
     std::vector<Finding> findings,
     const GraphInfo& graph,
     Action action) {
@@ -84,6 +84,7 @@ void Handler::report(
     throw at::cuda::CUDAGraphInputError(std::move(findings), graph);
   }
   TORCH_WARN(plainReport(findings, graph));
+  return true;
 }
 
 void Handler::warn(const CoverageGap& gap) {

@@ -20,11 +20,16 @@ class TORCH_CUDA_CPP_API Handler {
  public:
   virtual ~Handler() = default;
 
-  // If it returns, the replay goes on, and later ones skip these findings.
-  virtual void report(
+  // If it returns, the replay goes on. If it returns true, later replays skip
+  // these findings for as long as rulesVersion() stays the same.
+  virtual bool report(
       std::vector<Finding> findings,
       const GraphInfo& graph,
       Action action);
+  // Changes whenever report() may judge a finding differently.
+  virtual size_t rulesVersion() {
+    return 0;
+  }
   // Hears of each of the graph's gaps once, and warns of each cause and place
   // once in the process.
   virtual void warn(const CoverageGap& gap);

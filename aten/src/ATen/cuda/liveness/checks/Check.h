@@ -45,7 +45,8 @@ struct Question {
   bool for_replay;
 };
 
-// Watches one graph for one kind of finding. No two of its methods run at once.
+// Watches one graph for one kind of finding. No two of its methods run at once,
+// unless it runs Python.
 class Check {
  public:
   Check() = default;
@@ -56,11 +57,17 @@ class Check {
   virtual bool isNeeded() const {
     return true;
   }
-  // Appends what is wrong now. It must not wait for the device.
+  // Such a check is asked with no lock held, since the program's code can run
+  // inside it and ask again, on this thread or another. What it throws reaches
+  // the program, as Ctrl-C must, so it notes its own errors as gaps.
+  virtual bool runsPython() const {
+    return false;
+  }
+  // Appends what is wrong now.
   virtual void collect(Question question, std::vector<Finding>& findings) = 0;
-  // A replay has been let past all its findings, so it need not spend time on
-  // them again. `ids` are the inputs of those that are new.
-  virtual void dismiss(const std::set<uint64_t>& /*ids*/) {}
+  // Replays now pass the findings about these inputs and no others, so the
+  // check need not spend time on them.
+  virtual void setDismissed(const std::set<uint64_t>& /*ids*/) {}
   // For a strict graph only.
   virtual void onLaunched(CUstream /*stream*/) {}
   // Appends what has gone wrong already, when the graph is destroyed.

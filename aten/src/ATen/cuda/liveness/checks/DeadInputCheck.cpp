@@ -15,8 +15,8 @@ class DeadInputCheck final : public Check {
     inputs_.appendDead(findings, /*only_new=*/question.for_replay);
   }
 
-  void dismiss(const std::set<uint64_t>& ids) override {
-    inputs_.dismiss(ids);
+  void setDismissed(const std::set<uint64_t>& ids) override {
+    inputs_.setDismissed(ids);
   }
 
  private:

@@ -55,8 +55,8 @@ class DroppedGradientCheck final : public Check {
     gradients_.appendDead(findings, question.for_replay, &kDroppedGradient);
   }
 
-  void dismiss(const std::set<uint64_t>& ids) override {
-    gradients_.dismiss(ids);
+  void setDismissed(const std::set<uint64_t>& ids) override {
+    gradients_.setDismissed(ids);
   }
 
  private:

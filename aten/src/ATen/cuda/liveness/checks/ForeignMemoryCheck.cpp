@@ -97,11 +97,12 @@ class ForeignMemoryCheck final : public Check {
     }
   }
 
-  void dismiss(const std::set<uint64_t>& ids) override {
+  void setDismissed(const std::set<uint64_t>& ids) override {
     for (auto& [id, target] : targets_) {
-      for (const auto& [input, block] : target.inputs) {
-        target.dismissed = target.dismissed || ids.count(input.id) != 0;
-      }
+      target.dismissed = std::any_of(
+          target.inputs.begin(), target.inputs.end(), [&](const auto& each) {
+            return ids.count(each.first.id) != 0;
+          });
     }
   }
 

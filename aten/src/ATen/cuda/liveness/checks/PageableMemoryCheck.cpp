@@ -63,8 +63,8 @@ class PageableMemoryCheck final : public Check {
     }
   }
 
-  void dismiss(const std::set<uint64_t>& ids) override {
-    owned_.dismiss(ids);
+  void setDismissed(const std::set<uint64_t>& ids) override {
+    owned_.setDismissed(ids);
   }
 
  private:

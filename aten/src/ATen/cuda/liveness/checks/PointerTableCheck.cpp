@@ -133,11 +133,11 @@ class PointerTableCheck final : public Check {
     }
   }
 
-  void dismiss(const std::set<uint64_t>& ids) override {
+  void setDismissed(const std::set<uint64_t>& ids) override {
     for (Table& table : tables_) {
-      table.targets.dismiss(ids);
+      table.targets.setDismissed(ids);
     }
-    has_dismissals_ = has_dismissals_ || !ids.empty();
+    has_dismissals_ = !ids.empty();
   }
 
   void onLaunched(CUstream /*stream*/) override {

@@ -11,29 +11,30 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._native import native
-from ._text import format_size
-from ._warn import warn_caller
+from .._graphs import Graph, new_own_graph, tracker_of
+from .._layers import graph_method
+from .._native import native
+from .._text import format_size
+from .._warn import warn_caller
 
 if TYPE_CHECKING:
-    from ._bindings import GraphChecker
-    from ._tracker import Tracker
+    from .._bindings import GraphChecker
+    from .._tracker import Tracker
 
-_MARK = "_is_liveness_recapture"
 _CAST = "aten::copy_"
 
 
-def is_recapture(graph: object) -> bool:
-    return getattr(graph, _MARK, False)
+@graph_method
+def check_against(self: Graph, step: Callable[[], object]) -> None:
+    r"""Raise :class:`~torch.cuda.CUDAGraphInputError` if capturing ``step()`` now would
+    give a different graph.
 
+    The step's Python runs once more, but nothing is launched.
 
-def _new_graph() -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    setattr(graph, _MARK, True)
-    return graph
-
-
-def compare(tracker: Tracker, step: Callable[[], object]) -> None:
+    Arguments:
+        step (callable): runs the code that was captured.
+    """
+    tracker = tracker_of(self)
     if not callable(step):
         raise TypeError(f"The step is a callable, but got {type(step).__name__}.")
     if not tracker.checker.is_captured() or torch.cuda.is_current_stream_capturing():
@@ -42,7 +43,7 @@ def compare(tracker: Tracker, step: Callable[[], object]) -> None:
     with torch.cuda.stream(stream), torch.random.fork_rng(devices=[]):
         # A capture begins by writing to its generators, which a replay may be reading.
         torch.cuda.synchronize()
-        again, pool = _new_graph(), torch.cuda.graph_pool_handle()
+        again, pool = new_own_graph(), torch.cuda.graph_pool_handle()
         has_returned, leaves = False, _leaves(tracker)
         autocast = _AutocastCache(tracker, leaves)
         try:
@@ -128,7 +129,7 @@ def _recover(pool: Any, tracker: Tracker) -> None:
     with contextlib.suppress(RuntimeError):
         end(device, pool)
         torch._C._cuda_releasePool(device, pool)
-    empty, its_pool = _new_graph(), torch.cuda.graph_pool_handle()
+    empty, its_pool = new_own_graph(), torch.cuda.graph_pool_handle()
     _begin(empty, its_pool, tracker, compared=False)
     empty.capture_end()
     native().release_with_own_workspaces(its_pool, empty.reset)
