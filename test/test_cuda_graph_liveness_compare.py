@@ -445,12 +445,6 @@ class TestLeavesNoTrace(CompareTestCase):
                 graph.check_against(step)
             self.assertReplays(graph)
 
-    def test_a_lasting_reference_is_warned_of(self):
-        x, results = rand(8), []
-        graph, _ = capture(lambda: results.append(x + 1))
-        with self.assertWarnsRegex(UserWarning, "has kept 512 B of tensors"):
-            graph.check_against(lambda: results.append(x + 1))
-
     def test_a_step_that_raises(self):
         x = rand(8)
         graph = self.assertSame(x.neg)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._errors import CUDAGraphInputError
 from .._graphs import Graph, new_own_graph, tracker_of
 from .._layers import graph_method
 from .._native import native
-from .._text import format_size
-from .._warn import warn_caller
+from ._autocast import AutocastCache
+from ._leftovers import describe_leftovers
+from ._restore import ProgramState
 
 if TYPE_CHECKING:
     from .._bindings import GraphChecker
     from .._tracker import Tracker
-
-_CAST = "aten::copy_"
 
 
 @graph_method
@@ -43,23 +42,23 @@ def check_against(self: Graph, step: Callable[[], object]) -> None:
     with torch.cuda.stream(stream), torch.random.fork_rng(devices=[]):
         # A capture begins by writing to its generators, which a replay may be reading.
         torch.cuda.synchronize()
-        again, pool = new_own_graph(), torch.cuda.graph_pool_handle()
-        has_returned, leaves = False, _leaves(tracker)
-        autocast = _AutocastCache(tracker, leaves)
+        again = _Recapture(tracker)
         try:
-            with _gradients_kept(tracker, leaves), autocast.protected(again, pool):
-                _capture(again, pool, tracker, step)
-            has_returned = True
-            checker = native().checker_of(again)
-            assert checker is not None
-            autocast.refuse_if_it_mattered(checker)
-            tracker.checker.compare_with(checker)
-        finally:
-            native().release_with_own_workspaces(pool, again.reset)
-            # An error's traceback holds the step's variables.
-            if has_returned:
-                _warn_of_leftovers(pool)
-            torch.cuda.empty_cache()
+            again.run(step)
+            tracker.checker.compare_with(again.checker)
+        except BaseException as error:
+            if leftovers := again.release(has_raised=not again.has_returned):
+                _add_to(error, leftovers)
+            raise
+        if leftovers := again.release(has_raised=False):
+            raise RuntimeError(leftovers)
+
+
+def _add_to(error: BaseException, text: str) -> None:
+    if isinstance(error, CUDAGraphInputError):
+        error.args = (f"{error}\n\n{text}",)
+    else:
+        vars(error).setdefault("__notes__", []).append(text)
 
 
 def _stream_like(first: torch.cuda.Stream) -> torch.cuda.Stream:
@@ -70,24 +69,61 @@ def _stream_like(first: torch.cuda.Stream) -> torch.cuda.Stream:
     return first
 
 
-def _capture(
-    graph: torch.cuda.CUDAGraph, pool: Any, tracker: Tracker, step: Callable[[], object]
-) -> None:
-    _begin(graph, pool, tracker, compared=True)
-    try:
-        with _noting_launches(graph):
-            step()
-    except BaseException as error:
-        if sys.version_info >= (3, 11) and _is_about_default_stream(error):
-            error.add_note(
-                "A result of an eager forward, such as a loss, may still hold its "
-                "autograd graph. Delete or detach it before check_against()."
-            )
-        # The step's own error says more.
-        with contextlib.suppress(RuntimeError):
-            _end(graph, pool, tracker)
-        raise
-    _end(graph, pool, tracker)
+class _Recapture:
+    checker: GraphChecker
+
+    def __init__(self, first: Tracker) -> None:
+        self._first, self.has_returned = first, False
+        self._graph, self._pool = new_own_graph(), torch.cuda.graph_pool_handle()
+
+    def run(self, step: Callable[[], object]) -> None:
+        first = self._first.checker
+        state = ProgramState(step, *self._first.owners())
+        autocast = AutocastCache(first, [leaf for leaf, _ in state.gradients])
+        _begin(self._graph, self._pool, self._first, compared=True)
+        checker = native().checker_of(self._graph)
+        assert checker is not None
+        self.checker = checker
+        try:
+            with torch._C.DisableTorchFunction():
+                for leaf, gradient in state.gradients:
+                    # The first capture found None there, or it would not have made one.
+                    if gradient is not None and first.made_since_start(gradient):
+                        leaf.grad = None
+            with autocast.bypassed():
+                self._capture(step)
+            self.has_returned = True
+        finally:
+            state.restore(checker.made, lambda it: first.needs(it) or first.made(it))
+            autocast.drop_casts_of(checker)
+        autocast.refuse_if_it_mattered(checker)
+
+    def _capture(self, step: Callable[[], object]) -> None:
+        try:
+            with _noting_launches(self.checker):
+                step()
+        except BaseException as error:
+            if _is_about_default_stream(error):
+                _add_to(
+                    error,
+                    "A result of an eager forward, such as a loss, may still hold its "
+                    "autograd graph. Delete or detach it before check_against().",
+                )
+            # The step's own error says more.
+            with contextlib.suppress(RuntimeError):
+                _end(self._graph, self._pool, self._first)
+            raise
+        _end(self._graph, self._pool, self._first)
+
+    def release(self, has_raised: bool) -> str:
+        """Returns what the user must be told of tensors that were left behind."""
+        native().release_with_own_workspaces(self._pool, self._graph.reset)
+        text = ""
+        if hasattr(self, "checker"):
+            text = describe_leftovers(self.checker, has_raised)
+            del self.checker
+        torch.cuda.empty_cache()
+        return text
 
 
 def _is_about_default_stream(error: BaseException) -> bool:
@@ -136,10 +172,9 @@ def _recover(pool: Any, tracker: Tracker) -> None:
 
 
 @contextlib.contextmanager
-def _noting_launches(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+def _noting_launches(checker: GraphChecker) -> Iterator[None]:
     """Finds the line of a launch outside any op, which is otherwise seen too late."""
-    checker = native().checker_of(graph)
-    if checker is None or sys.getprofile() is not None:
+    if sys.getprofile() is not None:
         yield
         return
     sys.setprofile(checker.note_launches)
@@ -147,120 +182,3 @@ def _noting_launches(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(None)
-
-
-def _leaves(tracker: Tracker) -> list[torch.Tensor]:
-    # The search misses what gc.freeze() has hidden.
-    tensors = native().find_instances(torch.Tensor)
-    for owner in tracker.owners():
-        if isinstance(owner, torch.nn.Module):
-            tensors += owner.parameters()
-        else:
-            tensors += [it for group in owner.param_groups for it in group["params"]]
-    with torch._C.DisableTorchFunction():
-        return [
-            it
-            for it in tensors
-            if _is_leaf(it) and (it.requires_grad or it.grad is not None)
-        ]
-
-
-def _is_leaf(tensor: torch.Tensor) -> bool:
-    """Asking a view of a tensor that needs gradients rebuilds its node, or raises."""
-    base = tensor._base
-    try:
-        return (base is None or not base.requires_grad) and tensor.is_leaf
-    except RuntimeError:  # Its base was frozen after the view was taken.
-        return False
-
-
-class _AutocastCache:
-    """Keeps casts that were never computed out of an enclosing autocast's cache.
-
-    That cache can only be cleared as a whole, which frees casts that graphs may read.
-    """
-
-    def __init__(self, tracker: Tracker, leaves: list[torch.Tensor]) -> None:
-        self._first = tracker.checker
-        torch.autocast_increment_nesting()
-        # Otherwise the step's own autocast clears the cache as it exits.
-        is_enclosed = torch.autocast_decrement_nesting() or torch.is_autocast_enabled()
-        self._weights = {*map(native().data_address, leaves if is_enclosed else ())}
-        # A graph that casts no weight itself needs the casts that are in the cache.
-        self._is_bypassed = torch.is_autocast_cache_enabled() and self._casts_weights(
-            self._first
-        )
-
-    def _casts_weights(self, checker: GraphChecker) -> bool:
-        return bool(self._weights) and any(
-            use.op == _CAST and use.kernel and use.address in self._weights
-            for found in checker.inputs().values()
-            for use in found.uses
-        )
-
-    @contextlib.contextmanager
-    def protected(self, again: torch.cuda.CUDAGraph, pool: object) -> Iterator[None]:
-        was_enabled = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(was_enabled and not self._is_bypassed)
-        try:
-            yield
-        finally:
-            torch.set_autocast_cache_enabled(was_enabled)
-            # The step can turn the cache on again, or cast a weight that is not in it.
-            checker = native().checker_of(again)
-            if (
-                self._weights
-                and (checker is None or self._casts_weights(checker))
-                and _bytes_held_in(pool) != 0
-            ):
-                torch.clear_autocast_cache()
-
-    def refuse_if_it_mattered(self, again: GraphChecker) -> None:
-        then, now = (it.count_launches(_CAST) for it in (self._first, again))
-        if self._is_bypassed and now > then:
-            raise RuntimeError(
-                "The captures cannot be compared: the new one has more casts, perhaps "
-                "only since check_against() must not fill the weight cache of the "
-                "autocast around it. Enter autocast inside the step, or give it "
-                "cache_enabled=False, both for the capture and here."
-            )
-
-
-@contextlib.contextmanager
-def _gradients_kept(tracker: Tracker, leaves: list[torch.Tensor]) -> Iterator[None]:
-    with torch._C.DisableTorchFunction():
-        before = [(leaf, leaf.grad) for leaf in leaves]
-        for leaf, gradient in before:
-            # The first capture found None there, or it would not have made one.
-            if gradient is not None and tracker.checker.made_since_start(gradient):
-                leaf.grad = None
-    try:
-        yield
-    finally:
-        with torch._C.DisableTorchFunction():
-            for leaf, gradient in before:
-                if leaf.grad is not gradient:
-                    leaf.grad = gradient
-
-
-def _bytes_held_in(pool: object) -> int | None:
-    """None if the allocator cannot tell."""
-    if torch.cuda.get_allocator_backend() != "native":
-        return None
-    segments = torch.cuda.memory_snapshot()
-    return sum(it["allocated_size"] for it in segments if it["segment_pool_id"] == pool)
-
-
-def _warn_of_leftovers(pool: object) -> None:
-    if _bytes_held_in(pool):
-        gc.collect()
-    if held := _bytes_held_in(pool):
-        warn_caller(
-            UserWarning(
-                f"The step that check_against() ran has kept {format_size(held)} of "
-                "tensors that it made. No kernel ran, so they hold no values, and "
-                "replays do not fill them. If it assigns a result, as in `self.out = "
-                "model(x)`, save `self.out` before the call and put it back after. "
-                "Better, let the step return its results, and store them outside it."
-            )
-        )
