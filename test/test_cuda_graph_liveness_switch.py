@@ -23,13 +23,29 @@ from graph_liveness_utils import (
 )
 from torch.cuda import graph_liveness
 from torch.cuda.graph_liveness import _mode, _settings
-from torch.testing._internal.common_utils import run_tests
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
 
 
 def environment(value, suffix=""):
     return mock.patch.dict(
         os.environ, {"TORCH_CUDA_GRAPH_LIVENESS" + suffix: str(value)}
     )
+
+
+def kinds_found(graph):
+    """What one replay raises or warns of."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", graph_liveness.CUDAGraphInputWarning)
+        try:
+            graph.replay()
+        except torch.cuda.CUDAGraphInputError as error:
+            return [finding.kind for finding in error.findings]
+    return [finding.kind for each in caught for finding in each.message.findings]
 
 
 @unittest.skipUnless(torch.version.cuda, "needs a CUDA build")
@@ -217,6 +233,7 @@ class TestSwitch(LivenessTestCase):
 
 
 @needs_cuda
+@instantiate_parametrized_tests
 class TestFiles(LivenessTestCase):
     def setUp(self):
         super().setUp()
@@ -243,6 +260,53 @@ class TestFiles(LivenessTestCase):
                 "could not be written.*directory",
                 graph.replay,
             )
+
+    @parametrize("setting", ["raise", "warn"])
+    def test_a_failed_write_is_tried_again_at_the_next_replay(self, setting):
+        x = rand(8)
+        with mode(setting):
+            graph, _ = capture(x.neg)
+        free(x)
+        self.path.mkdir()
+        with environment(self.path, "_REPORT"):
+            self.assertEqual(kinds_found(graph), ["dead-input"])
+            self.path.rmdir()
+            for _ in range(2):
+                kinds_found(graph)
+        self.assertEqual(len(graph_liveness.read_report_file(self.path)), 1)
+
+    @parametrize("action", ["raise", "warn"])
+    @parametrize("kind", ["dead-input", "rebound-parameter"])
+    @parametrize("end", ["call", "edit", "unset", "other_file"])
+    def test_a_suppression_ends_with_its_rule(self, action, kind, end):
+        layer, x = torch.nn.Linear(8, 8).cuda(), rand(8, 8)
+        with mode(action if kind == "dead-input" else f"strict,{action}"):
+            graph, _ = capture(lambda: layer(x))
+        weight = layer.weight
+        if kind == "dead-input":
+            free(x)
+        else:
+            layer.weight = torch.nn.Parameter(rand(8, 8))
+        other = self.path.with_name("other")
+        self.path.write_text(f"[{kind}]")
+        other.write_text("op:nothing")
+        self.addCleanup(graph_liveness.set_suppression_file, None)
+        is_variable = end in ("unset", "other_file")
+        if not is_variable:
+            graph_liveness.set_suppression_file(self.path)
+        with environment(self.path if is_variable else "", "_SUPPRESSIONS"):
+            self.assertEqual(kinds_found(graph) + kinds_found(graph), [])
+            if end == "call":
+                graph_liveness.set_suppression_file(None)
+            elif end == "edit":
+                self.path.write_text("op:nothing")
+                graph_liveness.set_suppression_file(self.path)
+            elif end == "unset":
+                del os.environ["TORCH_CUDA_GRAPH_LIVENESS_SUPPRESSIONS"]
+            else:
+                os.environ["TORCH_CUDA_GRAPH_LIVENESS_SUPPRESSIONS"] = str(other)
+            self.assertEqual(kinds_found(graph), [kind])
+            self.assertEqual(kinds_found(graph), [kind] * (action == "raise"))
 
     def test_suppressions(self):
         x, y, z = rand(8), rand(8), rand(8)

@@ -1,5 +1,5 @@
 # Owner(s): ["module: cuda graphs"]
-"""`python -m torch.cuda.graph_liveness report`. Only the last test needs a device."""
+"""`python -m torch.cuda.graph_liveness report`. Few of the tests need a device."""
 
 import contextlib
 import gc
@@ -13,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import tracemalloc
+import unittest
 from pathlib import Path
+from unittest import mock
 
 from graph_liveness_findings import (
     changed_value,
@@ -25,14 +27,14 @@ from graph_liveness_findings import (
     stacks,
     use,
 )
-from graph_liveness_utils import needs_cuda
+from graph_liveness_utils import needs_cuda, run_python
 from torch.cuda.graph_liveness import (
     _command,
     _report_file,
     _suppressions,
     read_report_file,
 )
-from torch.testing._internal.common_utils import TestCase, run_tests
+from torch.testing._internal.common_utils import IS_LINUX, TestCase, run_tests
 
 TIME = "2026-01-02T03:04:05Z"
 
@@ -94,6 +96,16 @@ class TestSummary(TestCase):
             except SystemExit as stop:
                 status = stop.code
         return status, out.getvalue(), errors.getvalue()
+
+    def run_after(self, setup, *arguments):
+        """Runs the command in a new process, with its output buffered."""
+        program = f"""
+            import os, runpy, sys, torch
+            sys.argv[1:] = {["report", *map(str, arguments)]}
+            {setup}
+            runpy.run_module("torch.cuda.graph_liveness", run_name="__main__")
+            """
+        return run_python(program, PYTHONUNBUFFERED="")
 
     def test_each_bug_once(self):
         swapped = [
@@ -283,6 +295,44 @@ Bug 2: [dead-input] bias (4.0 KiB, float32[32, 32]) on cuda:0
         self.assertEqual(status, 2)
         self.assertIn("Bug 1", out)
         self.assertIn("cannot be written", errors)
+
+    def test_a_failure_of_any_step_is_not_taken_for_a_finding(self):
+        path, page = self.write(finding()), self.folder / "page.html"
+        page.write_text("earlier")
+        for step in ("scan_report_file", "format_page", "format_summary"):
+            for error in (MemoryError, OverflowError):
+                with mock.patch.object(_command, step, side_effect=error):
+                    status, _, errors = self.report(path, "--html", page)
+                self.assertEqual((status, errors.count("\n")), (2, 1))
+                self.assertNotEqual(page.read_text(), "")
+
+    @unittest.skipUnless(IS_LINUX, "needs /dev/full")
+    def test_output_that_cannot_be_written(self):
+        good, damaged = self.write(finding()), self.write(finding(), name="damaged")
+        damaged.write_text("x\n" + damaged.read_text())
+        full = "os.open('/dev/full', os.O_WRONLY)"
+        for setup, arguments, status, errors in (
+            (f"os.dup2({full}, 1)", [good], 2, r"^The summary .* No space left.*\n$"),
+            (f"os.dup2({full}, 2)", [damaged, "--skip-damaged"], 2, "^$"),
+            ("r, w = os.pipe(); os.close(r); os.dup2(w, 1)", [good], 1, "^$"),
+        ):
+            done = self.run_after(setup, *arguments)
+            self.assertEqual(done.returncode, status, done.stderr)
+            self.assertRegex(done.stderr, errors)
+
+    @unittest.skipUnless(IS_LINUX, "limits the process's memory")
+    def test_a_line_that_memory_cannot_hold(self):
+        large = self.folder / "large"
+        large.write_text("[" + "[]," * 5_000_000 + "[]]")
+        setup = (
+            "import resource; pages = int(open('/proc/self/statm').read().split()[0]); "
+            "limit = pages * resource.getpagesize() + (100 << 20); "
+            "resource.setrlimit(resource.RLIMIT_AS, (limit, limit))"
+        )
+        done = self.run_after(setup, large, self.write(finding()))
+        self.assertEqual(done.returncode, 2, done.stderr)
+        self.assertRegex(done.stderr, r"^\S*large .* not enough memory.\n$")
+        self.assertIn("1 distinct bug(s)", done.stdout)
 
     @needs_cuda
     def test_a_torchrun_job(self):

@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from ._html import format_page
 from ._report_file import scan_report_file
@@ -35,7 +36,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "report",
         help=text,
         description=text,
-        epilog="The exit status is 0 for no finding, 1 for some, and 2 for a bad file.",
+        epilog="The exit status is 0 for no finding, 1 for some, and 2 for a failure.",
     )
     report.add_argument(
         "files",
@@ -74,6 +75,8 @@ def _read(path: str, summary: Summary, skip_damaged: bool) -> bool:
         problem = f"{path} does not exist. A job makes it only at its first finding."
     except OSError as error:
         problem = f"{path} cannot be read: {error.strerror}."
+    except MemoryError:
+        problem = f"{path} cannot be read to its end: there is not enough memory."
     except ValueError as error:
         problem = str(error)
     else:
@@ -87,10 +90,11 @@ def _read(path: str, summary: Summary, skip_damaged: bool) -> bool:
 
 
 def _write_page(path: str, summary: Summary) -> bool:
+    page = format_page(summary)
     try:
         os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
         with open(path, "w", encoding="utf-8") as file:
-            file.write(format_page(summary))
+            file.write(page)
     except OSError as error:
         problem = f"{path} cannot be written: {error.strerror}."
         summary.problems.append(printable(problem))
@@ -98,16 +102,41 @@ def _write_page(path: str, summary: Summary) -> bool:
     return True
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options, summary = _parse(arguments), Summary()
+def _print(text: str, stream: TextIO | None) -> str:
+    """Returns the reason if it fails."""
+    if stream is None:  # The caller closed it, and wants only the status.
+        return ""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        # Or Python would try the rest again as it exits, and change the status.
+        with contextlib.suppress(OSError):
+            stream.close()
+        if not isinstance(error, BrokenPipeError):  # As under `head`.
+            return str(error)
+    return ""
+
+
+def _run(options: argparse.Namespace, summary: Summary) -> int:
     # Two patterns can name one file.
     paths = {os.path.realpath(path): path for path in options.files}.values()
     outcomes = [_read(path, summary, options.skip_damaged) for path in paths]
     # A mistyped path must not cost the page of an earlier run.
     if options.html and (summary.bugs() or all(outcomes)):
         outcomes.append(_write_page(options.html, summary))
-    with contextlib.suppress(BrokenPipeError):  # As under `head`.
-        print(format_summary(summary), flush=True)
-    for problem in summary.problems:
-        print(problem, file=sys.stderr)
+    if reason := _print(format_summary(summary), sys.stdout):
+        summary.problems.append(f"The summary cannot be printed: {reason}.")
+        return 2
     return int(bool(summary.bugs())) if all(outcomes) else 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    summary = Summary()
+    try:
+        status = _run(_parse(arguments), summary)
+    except Exception as error:  # Python would exit with 1, which means a finding.
+        summary.problems.append(printable(f"The summary cannot be made: {error!r}."))
+        status = 2
+    if summary.problems and _print("\n".join(summary.problems), sys.stderr):
+        return 2
+    return status

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import os
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
 from . import _settings
 from ._findings import Finding
 from ._report_file import append_findings
+from ._warn import warn_once
 
 _K = TypeVar("_K", bound=Hashable)
 
@@ -31,20 +33,33 @@ class Filer:
         for key, finding in findings.items():
             if self._claims.setdefault(key, mine) is mine:
                 self._unwritten[key] = finding
+        # First, so that it cannot undo what a thread whose write fails has noted.
+        _behind.discard(self)
         popped = {key: self._unwritten.pop(key, None) for key in [*self._unwritten]}
-        if not (taken := {key: it for key, it in popped.items() if it is not None}):
-            return ""
+        taken = {key: it for key, it in popped.items() if it is not None}
         try:
-            append_findings(path, [*taken.values()])
-        except (OSError, ValueError) as error:
+            if taken:
+                append_findings(path, [*taken.values()])
+        except BaseException as error:  # Such as Ctrl-C while another has the lock.
             self._unwritten.update(taken)
             _behind.add(self)
+            if not isinstance(error, (OSError, ValueError)):
+                raise
             return f"\nThe report file could not be written: {error}"
-        _behind.discard(self)
         return ""
 
 
 @atexit.register
 def _catch_up() -> None:
     for filer in [*_behind]:
-        filer.file({})
+        if problem := filer.file({}):
+            warn_once(f"Some CUDA graph findings were never filed.{problem}")
+
+
+def _leave_to_parent() -> None:
+    while _behind:
+        _behind.pop()._unwritten.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)

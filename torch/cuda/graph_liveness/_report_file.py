@@ -15,27 +15,62 @@ from . import _gzip
 from ._files import as_text, strip
 from ._findings import Finding
 from ._report_line import MAX_LINE_LENGTH, OtherVersionError, from_line, to_line
+from ._warn import warn_once
 
 
 def append_findings(path: str, findings: Sequence[Finding]) -> None:
+    """A write that fails leaves the file as it was, provided that it can be locked."""
     data = b"".join(map(to_line, findings))
     if is_compressed := path.lower().endswith(".gz"):
         data = _gzip.compress(data)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     # O_NONBLOCK, so that a pipe with no reader fails and does not hang the program.
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NONBLOCK", 0)
-    descriptor = os.open(path, flags, 0o666)
-    with open(descriptor, "ab") as file:
-        if sys.platform != "win32":
-            import fcntl
-
-            os.set_blocking(descriptor, True)
-            # O_APPEND alone is not atomic on network file systems. Some have no locks.
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX)
+    # With no buffer, neither close() nor a forked child can write anything later.
+    with open(os.open(path, flags, 0o666), "ab", 0) as file, _locked(file) as no_lock:
         if not is_compressed and _ends_in_mid_line(path):
-            file.write(b"\n")
-        file.write(data)
+            data = b"\n" + data
+        start, written = os.fstat(file.fileno()).st_size, 0
+        try:
+            while written < len(data):
+                written += os.write(file.fileno(), data[written:])
+        except BaseException:
+            # With no lock, the end of the file may be another writer's by now.
+            if not no_lock:
+                with contextlib.suppress(OSError):  # A pipe takes nothing back.
+                    file.truncate(start)
+            raise
+    if no_lock:
+        warn_once(
+            f"The CUDA graph report file {path} cannot be locked ({no_lock}). Findings "
+            "are appended all the same, but processes that share the file may damage "
+            "or overwrite each other's. Give each process a file of its own."
+        )
+
+
+@contextlib.contextmanager
+def _locked(file: io.FileIO) -> Iterator[str]:
+    """O_APPEND alone is not atomic on network file systems.
+
+    Gives the reason if there is no lock.
+    """
+    if sys.platform == "win32":
+        yield "Windows has no flock"
+        return
+    import fcntl
+
+    os.set_blocking(file.fileno(), True)
+    no_lock = ""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        no_lock = repr(error)
+    try:
+        yield no_lock
+    finally:
+        # Closing would leave the lock to any child that was forked meanwhile.
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _ends_in_mid_line(path: str) -> bool:
