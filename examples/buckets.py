@@ -1,7 +1,11 @@
 """Graphs for several batch sizes that share a pool, and a workspace that grows after the first has used it."""
 
+import os
+
 import torch
 
+# The simulated device makes real captures, but has no results to show.
+SIMULATED = "SIMULATED_CUDA" in os.environ
 WIDTH = 256
 if torch.cuda.graph_liveness.get_mode() == "default":
     torch.cuda.graph_liveness.set_mode(
@@ -44,6 +48,6 @@ except torch.cuda.CUDAGraphInputError as error:
     print(error)
 
 gap = serve([64, 8, 1])  # The fix: capture the largest first.
-print(
-    f"\nFixed: with the largest bucket first, the results differ from eager mode's by {gap:.6f} at most."
-)
+print("\nFixed: with the largest bucket first, every replay passes the check.")
+if not SIMULATED:
+    print(f"The results differ from eager mode's by {gap:.6f} at most.")

@@ -1,9 +1,13 @@
 """A decode loop with a static KV cache, and a weight reload that replaces the memory which the graph reads."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+# The simulated device makes real captures, but has no results to show.
+SIMULATED = "SIMULATED_CUDA" in os.environ
 WIDTH, STEPS = 64, 16
 
 
@@ -53,6 +57,6 @@ except torch.cuda.CUDAGraphInputError as error:
     print(error)
 
 gap = serve(assign=False)  # The fix: copy the new weights into the old memory.
-print(
-    f"\nFixed: with the weights copied in place, the steps differ from eager mode's by {gap:.6f} at most."
-)
+print("\nFixed: with the weights copied in place, every replay passes the check.")
+if not SIMULATED:
+    print(f"The steps differ from eager mode's by {gap:.6f} at most.")

@@ -1,15 +1,19 @@
 """A learning-rate schedule that has no effect on a captured optimizer step. Nothing is freed."""
 
+import os
+
 import torch
+
+# The simulated device makes real captures, but has no results to show.
+SIMULATED = "SIMULATED_CUDA" in os.environ
 
 
 def train(rate_in_tensor: bool, check: bool | str) -> str:
     """Returns how far each of three steps moves a weight. Adam moves it by the rate."""
     weight = torch.nn.Parameter(torch.zeros(1, device="cuda"))
     weight.grad = torch.ones_like(weight)
-    optimizer = torch.optim.Adam([weight], lr=0.1, capturable=True)
-    if rate_in_tensor:
-        optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="cuda")
+    rate = torch.tensor(0.1, device="cuda") if rate_in_tensor else 0.1
+    optimizer = torch.optim.Adam([weight], lr=rate, capturable=True)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.1)
 
     optimizer.step()  # The warm-up creates Adam's state, outside the graph.
@@ -27,7 +31,11 @@ def train(rate_in_tensor: bool, check: bool | str) -> str:
 
 
 torch.cuda.graph_liveness.set_mode("default")
-print(f"Unchecked, the weight moves by {train(rate_in_tensor=False, check=False)}.\n")
+moves = train(rate_in_tensor=False, check=False)
+print("Unchecked, every replay runs, at the rate of the capture.")
+if not SIMULATED:
+    print(f"The weight moves by {moves}.")
+print()
 
 try:
     train(rate_in_tensor=False, check="strict")  # The bug: the graph keeps the float.
@@ -35,4 +43,6 @@ except torch.cuda.CUDAGraphInputError as error:
     print(error)
 
 moves = train(rate_in_tensor=True, check="strict")  # The fix.
-print(f"\nFixed: with the rate in a CUDA tensor, the weight moves by {moves}.")
+print("\nFixed: with the rate in a CUDA tensor, every replay passes the check.")
+if not SIMULATED:
+    print(f"The weight moves by {moves}.")

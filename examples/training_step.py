@@ -1,7 +1,12 @@
 """A captured backward pass that accumulates into gradients, and a zero_grad() that frees them."""
 
+import os
+
 import torch
 from torch import nn
+
+# The simulated device makes real captures, but has no results to show.
+SIMULATED = "SIMULATED_CUDA" in os.environ
 
 
 def train(set_to_none: bool) -> tuple[float, float]:
@@ -39,6 +44,6 @@ except torch.cuda.CUDAGraphInputError as error:
     print(error)
 
 first, last = train(set_to_none=False)  # The fix: zero them in place.
-print(
-    f"\nFixed: with the gradients kept, the loss goes from {first:.3f} to {last:.3f}."
-)
+print("\nFixed: with the gradients kept, every replay passes the check.")
+if not SIMULATED:
+    print(f"The loss goes from {first:.3f} to {last:.3f}.")

@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from graph_liveness_utils import LivenessTestCase, needs_cuda
+from graph_liveness_utils import SIMULATED, LivenessTestCase, needs_cuda
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -52,6 +52,11 @@ class TestExamples(LivenessTestCase):
                 )
             ]
 
+        if SIMULATED:
+            for name in EXPECTED.keys() - {"freed_weight"}:
+                self.assertEqual(figures(name), [])
+            self.assertNotIn("moves by", results["learning_rate"].stdout)
+            return
         for name in ("decode_loop", "buckets"):
             self.assertComputed(figures(name), [0.0], atol=1e-5, rtol=0)
         self.assertComputed(

@@ -280,6 +280,28 @@ class TestNodesAndMemory(DriverTestCase):
         self.addCleanup(driver.cuMemFree, again)
         self.assertNotEqual(describe(again)[3], first_id)
 
+    def test_floats_are_compared_with_a_number(self):
+        for dtype in (torch.float32, torch.float64):
+            values = torch.tensor([-1, 0.1, 2, torch.nan], dtype=dtype)
+            for compare in (torch.ge, torch.gt, torch.le, torch.lt):
+                self.assertEqual(
+                    compare(values.cuda(), 0.1).cpu(), compare(values, 0.1)
+                )
+
+    def test_a_replay_compares_again(self):
+        graph, is_positive = capture(lambda: self.x > 0)
+        for value in (1, -1):
+            self.x.copy_(filled(value))
+            graph.replay()
+            self.assertEqual(is_positive.tolist(), [value > 0] * 8)
+
+    def test_optimizers_validate_a_rate_in_a_tensor(self):
+        for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+            good, bad = (torch.tensor(rate, device="cuda") for rate in (0.1, -0.1))
+            self.assertIs(optimizer([self.x], lr=good).param_groups[0]["lr"], good)
+            with self.assertRaisesRegex(ValueError, "Invalid learning rate"):
+                optimizer([self.x], lr=bad)
+
     def test_copies_between_all_kinds_of_memory(self):
         source, pinned = torch.arange(8.0), torch.zeros(8).pin_memory()
         pinned.copy_(self.x.copy_(source).clone())

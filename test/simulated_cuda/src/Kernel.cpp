@@ -1,6 +1,7 @@
-// Modules and launches. A launch keeps its parameters and computes nothing.
+// Modules and launches. A launch keeps its parameters, and most do no more.
 #include "Kernel.h"
 
+#include "Compute.h"
 #include "Stream.h"
 
 #include <cstring>
@@ -51,7 +52,11 @@ void launch(const CUDA_KERNEL_NODE_PARAMS& request, CUstream stream) {
   kept->description.extra = nullptr;
   const double time = millisecondsOf(function, *kept);
   const bool counts = function.name.find("NonZeroOp") != std::string::npos;
-  const auto run = [time, counts](CUstream_st& on) {
+  const auto effect = effectOf(function.name, *kept);
+  const auto run = [time, counts, effect](CUstream_st& on) {
+    if (effect) {
+      effect();
+    }
     on.end.time += time;
     on.owes_a_size = on.owes_a_size || counts;
   };
