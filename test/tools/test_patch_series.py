@@ -608,6 +608,205 @@ class TestCommits(SeriesTestCase):
         )
 
 
+class TestGroups(SeriesTestCase):
+    """The core overlaps the names that the first releases gave to `--only`."""
+
+    RELEASED = ["zero-tensor-copy", "liveness-tracker", "cudagraph-hooks", "python-api"]
+    STACK = {
+        "backport": "",
+        "zero-tensor-copy": "",
+        "table": "Part-of: core-checker core liveness-tracker\nNeeds: backport\n",
+        "log": "Part-of: core-checker\n",
+        "hooks": "Part-of: cudagraph-hooks core\nNeeds: core-checker\n",
+        "python-api": "Part-of: core-python core python-api\nNeeds: cudagraph-hooks\n",
+        "strict": "Part-of: strict python-api\nNeeds: core\n",
+        "tools": "Part-of: tools python-api\nNeeds: core\n",
+    }
+    TRACKER = ["backport", "table", "log"]
+    CORE = [*TRACKER, "hooks", "python-api"]
+    MEANINGS = {
+        "zero-tensor-copy": ["zero-tensor-copy"],
+        "liveness-tracker": TRACKER,
+        "log": TRACKER,
+        "cudagraph-hooks": [*TRACKER, "hooks"],
+        "core": CORE,
+        "tools": [*CORE, "tools"],
+        "python-api": [*CORE, "strict", "tools"],
+    }
+
+    def setUp(self):
+        super().setUp()
+        self.bare = snapshot(self.tree)
+        shutil.rmtree(self.repo)
+        for number, (name, trailers) in enumerate(self.STACK.items(), 1):
+            write(self.repo, {f"c10/live/{name}.h": f"{name}\n"})
+            trailers += f"Adds: c10/live/{name}.h\n"
+            diff = hunk(CPP, "cpp", 3 * number, f"call {name}")
+            write(self.patches, {f"{name}.patch": mail(name, trailers, diff)})
+        write(self.patches, {"series": "".join(f"{it}.patch\n" for it in self.STACK)})
+
+    def assertHas(self, patches):
+        self.assertEqual(re.findall("call (.*)", self.text(CPP)), patches)
+        added = {file.stem for file in self.tree.glob("c10/*/*")}
+        self.assertEqual(added, set(patches))
+
+    def patch_as_released(self, names):
+        written = {CPP: "call old\n" + numbered("cpp"), "c10/old/old.h": "old\n"}
+        record = {
+            "folders": ["c10/old"],
+            "original": {CPP: numbered("cpp")},
+            "patches": names,
+            "written": written,
+        }
+        notes = {".gitignore": "*\n", "applied.json": json.dumps(record)}
+        write(self.tree / ".graph-liveness", notes)
+        write(self.tree, written)
+
+    def test_apply_adds_what_the_name_means(self):
+        for name, patches in self.MEANINGS.items():
+            self.apply("--only", name)
+            self.assertHas(patches)
+            self.apply("--revert")
+            self.assertTrue(snapshot(self.tree) == self.bare)
+
+    def test_export_writes_what_the_name_means(self):
+        self.commit_all(self.tree)
+        patched = shutil.copytree(self.tree, self.top / "patched")
+        self.tool("import", patched)
+        out = self.top / "out"
+        self.assertRefused("no patch typo", "export", patched, out, "--only", "typo")
+        self.tool("export", patched, out, "--only", "core")
+        git(self.tree, "am", *sorted(out.iterdir()))
+        self.assertHas(self.CORE)
+
+    def test_the_core_does_not_grow_at_a_later_run(self):
+        self.apply("--only", "core")
+        self.apply("--only", "zero-tensor-copy")
+        self.apply("--only", "zero-tensor-copy", "--revert")
+        self.assertHas(self.CORE)
+        self.apply("--only", "core", "--revert")
+        self.assertHas(["backport"])
+
+    def test_revert_of_a_layer_or_a_group(self):
+        self.apply("--only", "python-api")
+        revert = "apply", self.tree, "--revert", "--only"
+        self.assertRefused(": strict, tools. Revert them too", *revert, "core")
+        self.tool(*revert, "strict")
+        self.apply("--only", "core")
+        self.assertHas([*self.CORE, "tools"])
+        self.tool(*revert, "python-api")
+        self.assertHas([*self.TRACKER, "hooks"])
+
+    def test_a_released_tree_keeps_what_it_had(self):
+        for count, options, patches in (
+            (4, ["--only", "core"], list(self.STACK)),
+            (4, ["--only", "python-api", "--revert"], list(self.STACK)[:5]),
+            (2, ["--only", "zero-tensor-copy"], list(self.STACK)[:4]),
+            (1, [], list(self.STACK)),
+            (4, ["--revert"], []),
+        ):
+            self.patch_as_released(self.RELEASED[:count])
+            self.apply(*options)
+            self.assertHas(patches)
+            self.apply("--revert")
+            self.assertTrue(snapshot(self.tree) == self.bare)
+
+    def test_a_forgotten_name_is_not_dropped_in_silence(self):
+        self.patch_as_released(["forgotten"])
+        self.assertRefused("has forgotten", "apply", self.tree, "--only", "core")
+        self.apply()
+        self.assertHas(list(self.STACK))
+
+    def test_a_name_has_one_meaning(self):
+        edit(self.patches / "python-api.patch", "core-python core", "python-api core")
+        self.assertRefused("python-api is both a feature and a", "apply", self.tree)
+
+
+@instantiate_parametrized_tests
+class TestUsersSettings(SeriesTestCase):
+    SETTINGS = {
+        "apply.whitespace": "error",
+        "commit.gpgSign": "true",
+        "core.autocrlf": "input",
+        "core.safecrlf": "true",
+        "diff.indentHeuristic": "false",
+        "diff.noprefix": "true",
+        "diff.suppressBlankEmpty": "true",
+        "diff.odd.xfuncname": "^cpp 2$",
+        "filter.odd.clean": "sed s/index/INDEX/",
+        "format.subjectPrefix": "MINE",
+        "gpg.program": "false",
+        "i18n.commitEncoding": "ISO-8859-1",
+        "i18n.logOutputEncoding": "UTF-16",
+    }
+
+    def set_up_git(self, where):
+        """Writes the settings, and returns the variables that make git read them."""
+        folder = self.top / where
+        attributes = "*.cpp diff=odd\n*.py -diff\nindex.h filter=odd\n"
+        hook = '#!/bin/sh\necho "Change-Id: 1" >>"$1"\n'
+        write(folder, {"attributes": attributes, "prepare-commit-msg": hook})
+        (folder / "prepare-commit-msg").chmod(0o755)
+        settings = self.SETTINGS | {
+            "core.attributesFile": str(folder / "attributes"),
+            "core.hooksPath": str(folder),
+        }
+        for key, value in settings.items():
+            git(folder, "config", "--file", ".gitconfig", key, value)
+        environment = {"GIT_CONFIG_COUNT": str(len(settings)), "GIT_DIFF_OPTS": "-u9"}
+        for number, (key, value) in enumerate(settings.items()):
+            environment[f"GIT_CONFIG_KEY_{number}"] = key
+            environment[f"GIT_CONFIG_VALUE_{number}"] = value
+        return {
+            "system": {"GIT_CONFIG_SYSTEM": str(folder / ".gitconfig")},
+            "global": {"HOME": str(folder)},
+            "environment": environment,
+        }.get(where, {})
+
+    def round_trip(self, where):
+        """Returns all that the commands made."""
+        work = self.top / f"work {where}"
+        repo, checkout = shutil.copytree(self.repo, work / "repo"), work / "checkout"
+        with (
+            mock.patch.dict(os.environ, self.set_up_git(where)),
+            mock.patch.object(self, "repo", repo),
+        ):
+            self.tool("scaffold", self.tree, checkout)
+            if where == "repository":
+                git(checkout, "config", "include.path", self.top / where / ".gitconfig")
+            self.tool("import", checkout)
+            self.tool("refresh", checkout, "-U0")
+            self.tool("export", self.tree, work / "out")
+        trees = git(checkout, "log", "--encoding=UTF-8", "--format=%T %B")
+        return trees, snapshot(repo), snapshot(work / "out")
+
+    @parametrize("where", ["system", "global", "repository", "environment"])
+    def test_none_changes_a_result(self, where):
+        write(self.tree, {"c10/dos.h": "dos\r\n"})
+        edit(self.tree / CPP, "cpp 6\n", "\n")
+        edit(self.patches / "hook.patch", " cpp 6\n", " \n")
+        self.assertEqual(self.round_trip(where), self.round_trip("nowhere"))
+
+    def test_a_checkout_keeps_its_line_ends(self):
+        self.commit_all(self.tree)
+        checkout = self.top / "checkout"
+        git(self.top, "clone", "-c", "core.autocrlf=true", self.tree, checkout)
+        self.tool("import", checkout)
+        self.assertIn(b"cpp 5\r\nhook\r\n", (checkout / CPP).read_bytes())
+        self.assertEqual(git(checkout, "status", "--porcelain"), "")
+        self.assertIn("(unchanged)", self.tool("refresh", checkout))
+
+    def test_a_repository_around_the_temporary_folder(self):
+        # Git's list of folders not to look above cannot hold a colon.
+        outer = self.top / "a:b"
+        outer.mkdir()
+        git(outer, "init", "-q")
+        git(outer, "config", "mailinfo.scissors", "nonsense")
+        with mock.patch.object(tempfile, "tempdir", str(outer)):
+            self.apply()
+        self.assertIn("hook", self.text(CPP))
+
+
 class TestVerify(SeriesTestCase):
     @parametrize("installed", [False, True])
     def test_says_what_it_checked(self, installed):

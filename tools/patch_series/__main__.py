@@ -43,8 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         "--only",
         action="append",
         default=[],
-        metavar="PATCH",
-        help="add just this patch and those that it needs, or revert just this one",
+        metavar="NAME",
+        help="add just this patch or group and what it needs, or revert just this one",
     )
 
     sub = command("export", "write the series as whole commits for `git am`")
@@ -53,6 +53,13 @@ def _parser() -> argparse.ArgumentParser:
         "--strip-trailers",
         action="store_true",
         help="leave out Forwarded:, Drop-when: and our other trailers",
+    )
+    sub.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="write just this patch or group and what it needs",
     )
 
     sub = command("scaffold", "copy a source tree into a new git checkout")
@@ -117,7 +124,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         elif args.command == "export":
             commits.export(
-                repo, Tree(args.tree), args.out, strip_trailers=args.strip_trailers
+                repo,
+                Tree(args.tree),
+                args.out,
+                strip_trailers=args.strip_trailers,
+                only=args.only,
             )
         elif args.command == "scaffold":
             commits.scaffold(

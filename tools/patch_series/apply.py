@@ -32,18 +32,24 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _choose(
-    steps: list[Step], only: Sequence[str], applied: list[str], revert: bool
+    repo: Path,
+    steps: list[Step],
+    only: Sequence[str],
+    recorded: list[str],
+    revert: bool,
 ) -> list[Step]:
-    feature_of = {step.name: step.feature for step in steps}
-    names = {Path(name).name.removesuffix(".patch") for name in only}
-    if unknown := names.difference(feature_of):
+    named = series.named(steps, only)
+    # To go on would take those patches out, which nobody asked for.
+    if unknown := series.unknown_names(repo, steps, recorded):
         raise SeriesError(
-            f"the series has no patch {', '.join(sorted(unknown))}. It has: {', '.join(series.features(steps))}"
+            f"the tree has {', '.join(unknown)}, which the series no longer has. "
+            "Run `apply` or `apply --revert` with no --only first."
         )
-    named = {feature_of[name] for name in names}
+    # What an earlier release recorded as a feature may be a group today.
+    applied = series.resolve(steps, recorded)
     if not revert:
-        return series.with_needs(steps, {*applied, *named})
-    kept = [feature for feature in applied if feature not in named]
+        return series.with_needs(steps, applied | named)
+    kept = [feature for feature in series.features(steps) if feature in applied - named]
     if dependents := [
         feature
         for feature in kept
@@ -151,7 +157,7 @@ def run(
             base = series.require_base(repo, tree.version)
             steps = series.load(repo, base)
             if only:
-                steps = _choose(steps, only, before.patches, revert)
+                steps = _choose(repo, steps, only, before.patches, revert)
             chosen = ", ".join(series.features(steps)) or "no patches"
             print(f"PyTorch {tree.version}, series {base}: {chosen}")
         try:

@@ -1,6 +1,7 @@
 """`export`, `import` and `scaffold`: turn the series into git commits."""
 
 import shutil
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from .errors import Ambiguous, Conflict, SeriesError
 from .git import Git
 from .record import Record
 from .series import Step
-from .tree import Tree
+from .tree import Tree, is_executable
 from .wheel import Wheel
 from .workbench import Workbench
 
@@ -21,8 +22,19 @@ def _require_unpatched(tree: Tree) -> None:
         )
 
 
-def export(repo: Path, tree: Tree, out: Path, *, strip_trailers: bool) -> None:
+def _commit(git: Git, step: Step, body: str) -> None:
+    git.commit(
+        f"{step.patch.subject}\n\n{body}",
+        f"--author={step.patch.author}",
+        f"--date={step.patch.date}",
+    )
+
+
+def export(
+    repo: Path, tree: Tree, out: Path, *, strip_trailers: bool, only: Sequence[str]
+) -> None:
     steps = series.load(repo, series.require_base(repo, tree.version))
+    chosen = series.with_needs(steps, series.named(steps, only)) if only else steps
     base = partial(Record.load(tree).without_series, tree)
     mails: dict[Path, bytes] = {}
     with workbench.holding(workbench.edited_paths(steps), base) as bench:
@@ -31,10 +43,12 @@ def export(repo: Path, tree: Tree, out: Path, *, strip_trailers: bool) -> None:
         bench.take_out(steps)
         bench.git.run("add", "--all")
         bench.git.commit("Base")
-        for number, step in enumerate(steps, 1):
+        for number, step in enumerate(chosen, 1):
             bench.apply(step)
+            bench.git.run("add", "--force", "--", *step.patch.diffs, *step.adds)
             body = step.patch.body
-            bench.commit(step, patch.without_trailers(body) if strip_trailers else body)
+            body = patch.without_trailers(body) if strip_trailers else body
+            _commit(bench.git, step, body)
             mails[out / f"{number:04}-{step.name}.patch"] = bench.git.run(
                 "format-patch", "-1", "--stdout", "--zero-commit", "--no-signature"
             )
@@ -47,27 +61,52 @@ def export(repo: Path, tree: Tree, out: Path, *, strip_trailers: bool) -> None:
     print(*mails, sep="\n")
 
 
-def _edit_what_fits(bench: Workbench, step: Step, path: str) -> str | None:
-    """Returns the file that holds the hunks that were left out, if any were."""
+def _edit_what_fits(bench: Workbench, step: Step, path: str) -> bytes | None:
+    """Returns the hunks that were left out, if any were."""
     try:
         bench.edit(step, path)
         return None
     except Conflict as conflict:
-        left_out = step.patch.diffs[path]
         if not isinstance(conflict, Ambiguous):
-            bench.try_diff(left_out, "--reject")
-    rejects = patch.reject_file(path, step.name)
-    bench.write({rejects: bench.read(f"{path}.rej") or left_out})
+            bench.try_diff(step.patch.diffs[path], "--reject")
+    left_out = bench.read(f"{path}.rej") or step.patch.diffs[path]
     (bench.git.folder / f"{path}.rej").unlink(missing_ok=True)
+    return left_out
+
+
+def _commit_what_fits(git: Git, steps: list[Step], base: str) -> dict[str, bytes]:
+    """Returns the .rej files that must be written."""
+    paths = workbench.edited_paths(steps)
+    entries = git.fields("ls-tree", "-z", "HEAD", "--", *paths)
+    modes = {entry.split("\t", 1)[1]: entry.split()[0] for entry in entries}
+
+    def read(path: str) -> bytes | None:
+        return git.run("cat-file", "blob", f"HEAD:{path}") if path in modes else None
+
+    rejects = {}
+    with workbench.holding(paths, read) as bench:
+        for step in steps:
+            for path in step.patch.diffs:
+                if left_out := _edit_what_fits(bench, step, path):
+                    rejects[patch.reject_file(path, step.name)] = left_out
+            bench.add_files(step)
+            for path, source in step.adds.items():
+                modes[path] = "100755" if is_executable(source) else "100644"
+            for path in (*step.patch.diffs, *step.adds):
+                if (content := bench.read(path)) is not None:
+                    git.stage(path, content, modes[path])
+                    git.run("checkout-index", "--force", "--index", "--", path)
+            _commit(git, step, step.patch.body)
+            print(f"Committed {base}/{step.name}")
     return rejects
 
 
 def import_series(repo: Path, tree: Tree) -> None:
     """Commits the tree's series, or else the closest older one. Hunks that do not fit are left in .rej files."""
-    bench = Workbench(Git(tree.root))
-    bench.git.require_clean()
+    git = Git(tree.root)
+    git.require_clean()
     _require_unpatched(tree)
-    newest = bench.git.run("log", "-1", "--format=%B").decode(errors="replace")
+    newest = git.run("log", "-1", "--format=%B").decode(errors="replace")
     if patch.trailers(newest, "Drop-when"):
         raise SeriesError(f"{tree.root} has the series' commits already")
     older = [
@@ -81,14 +120,11 @@ def import_series(repo: Path, tree: Tree) -> None:
     steps = series.load(repo, base)
     for step in steps:
         workbench.require_room(step, tree.read)
-    rejects: list[str | None] = []
     with transaction.uninterrupted():
-        for step in steps:
-            rejects += [_edit_what_fits(bench, step, path) for path in step.patch.diffs]
-            bench.add_files(step)
-            bench.commit(step, step.patch.body)
-            print(f"Committed {base}/{step.name}")
-    if listing := "".join(f"\n  {path}" for path in rejects if path):
+        rejects = _commit_what_fits(git, steps, base)
+        files = {tree.root / path: hunks for path, hunks in rejects.items()}
+        transaction.write(files, staging=tree.root / ".graph-liveness-staging")
+    if listing := "".join(f"\n  {path}" for path in rejects):
         raise Conflict(
             f"these hunks did not fit and were left out. Amend their commits, then refresh:{listing}"
         )
@@ -119,8 +155,8 @@ def scaffold(source: Tree, out: Path, wheel: Wheel | None) -> None:
                 is not None
             ):
                 file.write_bytes(content)
-    git = Git(out)
-    git.run("init", "-q")
+    git = Git(out, isolated=True)
+    git.run("init", "-q", "--template=")
     git.run("config", "gc.auto", "0")
     git.run("add", "--all", "--force")
     git.commit(f"PyTorch {version}")

@@ -1,4 +1,7 @@
-"""Runs git, either in a user's checkout or in a scratch repository that no setting reaches."""
+"""Runs git, either in a user's checkout or in a scratch repository that no setting reaches.
+
+Diffs are made and applied only in a scratch repository. A checkout gives and takes raw blobs and commits.
+"""
 
 import os
 import subprocess
@@ -9,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import SeriesError
+from .tree import is_executable
 
 # What git keeps in its folder while a command waits for the user.
 _UNFINISHED = {
@@ -19,6 +23,18 @@ _UNFINISHED = {
     "REVERT_HEAD": "a revert",
     "sequencer": "a cherry-pick or a revert",
     "BISECT_START": "a bisection",
+}
+
+# A checkout needs its settings, for its line ends, its owner and the committer. These would change our results.
+_PINNED = {
+    "commit.gpgSign": "false",
+    "core.fsmonitor": "",
+    "core.hooksPath": os.devnull,
+    "core.ignoreStat": "false",
+    "core.useReplaceRefs": "false",
+    "i18n.commitEncoding": "UTF-8",
+    "i18n.logOutputEncoding": "UTF-8",
+    "log.showSignature": "false",
 }
 
 
@@ -40,10 +56,10 @@ class Git:
         env["GIT_CEILING_DIRECTORIES"] = str(self.folder.resolve().parent)
         env.update(GIT_LITERAL_PATHSPECS="1", LC_ALL="C")
         if self.isolated:
-            env.update(
-                GIT_CONFIG_NOSYSTEM="1", HOME=os.devnull, XDG_CONFIG_HOME=os.devnull
-            )
-        command = ["git", "-C", str(self.folder), *args]
+            env.update(HOME=os.devnull, XDG_CONFIG_HOME=os.devnull)
+            env.update(GIT_CONFIG_NOSYSTEM="1", GIT_ATTR_NOSYSTEM="1", GIT_DIR=".git")
+        pins = (word for pin in _PINNED.items() for word in ("-c", "=".join(pin)))
+        command = ["git", "-C", str(self.folder), *pins, *args]
         try:
             return subprocess.run(command, input=stdin, env=env, capture_output=True)
         except FileNotFoundError:
@@ -61,6 +77,11 @@ class Git:
     def fields(self, *args: str) -> list[str]:
         """The output of a command that ends each field with a null byte."""
         return self.run(*args).decode(errors="surrogateescape").split("\0")[:-1]
+
+    def stage(self, path: str, content: bytes, mode: str) -> None:
+        """Unlike `git add`, it passes the content through no filter."""
+        blob = self.run("hash-object", "-w", "--stdin", stdin=content).decode().strip()
+        self.run("update-index", "--add", "--cacheinfo", mode, blob, path)
 
     def commit(self, message: str, *options: str) -> None:
         command = ["commit", "-q", "--allow-empty", "--cleanup=whitespace", *options]
@@ -81,10 +102,21 @@ class Git:
                 raise SeriesError(
                     f"{self.folder} is in the middle of {command}. Finish or abort that first."
                 )
-        if changes := self.run("--no-optional-locks", "status", "--porcelain", "-uno"):
+        status = "status", "-z", "-uno", "--no-renames", "--ignore-submodules=dirty"
+        entries = self.fields("--no-optional-locks", *status)
+        if changes := "".join(f"\n{it}" for it in entries if self._is_change(it)):
             raise SeriesError(
-                f"{self.folder} has changes that are not committed:\n{changes.decode().rstrip()}"
+                f"{self.folder} has changes that are not committed:{changes}"
             )
+
+    def _is_change(self, entry: str) -> bool:
+        """Git also lists a file that is as committed, if the user's filters would alter it."""
+        path, file = entry[3:], self.folder / entry[3:]
+        if not entry.startswith(" M") or not file.is_file():
+            return True
+        staged = self.run("ls-files", "--stage", "--", path).split()
+        blob = self.run("hash-object", "--no-filters", "--", path).strip()
+        return staged[:2] != [b"100755" if is_executable(file) else b"100644", blob]
 
 
 @contextmanager

@@ -35,14 +35,7 @@ class _Commit:
 def _commits(git: Git) -> list[_Commit]:
     """From the oldest commit that has one of our trailers, up to HEAD."""
     layout = "--format=%H%x00%an <%ae>%x00%aD%x00%s%x00%b"
-    fields = git.fields(
-        "log",
-        "-z",
-        "--first-parent",
-        "--no-show-signature",
-        f"-{_SEARCH_DEPTH}",
-        layout,
-    )
+    fields = git.fields("log", "-z", "--first-parent", f"-{_SEARCH_DEPTH}", layout)
     rows = (fields[start : start + 5] for start in range(0, len(fields), 5))
     log = [
         _Commit(id, author, date, subject, body.strip(), git)
@@ -91,10 +84,10 @@ def _same_effect(old: Patch, commit: _Commit, edited: list[str]) -> bool:
 def _diff(commit: _Commit, path: str, context: int) -> bytes:
     """It has `context` lines, or as many more as it takes for each hunk to fit in one place only."""
     with workbench.holding([path], commit.before) as bench:
+        before = bench.tree_with(path, commit.before(path))
+        after = bench.tree_with(path, commit.after(path))
         for lines in range(max(context, 1), _MOST_CONTEXT + 1):
-            diff = commit.git.run(
-                "diff-tree", "-p", f"-U{lines}", f"{commit.id}^", commit.id, "--", path
-            )
+            diff = bench.git.run("diff-tree", "-p", f"-U{lines}", before, after)
             # The blobs' names would tie the patch to one release.
             diff = re.sub(rb"(?m)^index .*\n", b"", diff, count=1)
             if context == 0:

@@ -26,8 +26,13 @@ class Step:
 
     @property
     def feature(self) -> str:
-        """What `--only` calls it. A large feature comes in several patches."""
+        """The patches of one feature come and go together."""
         return next(iter(patch.trailers(self.patch.body, "Part-of")), self.name)
+
+    @property
+    def groups(self) -> list[str]:
+        """The names of the wider sets that its feature is in. They may overlap."""
+        return patch.trailers(self.patch.body, "Part-of")[1:]
 
     @property
     def needs(self) -> list[str]:
@@ -90,11 +95,14 @@ def matching(root: Path, glob: str) -> set[str]:
 def load(repo: Path, base: str) -> list[Step]:
     """A file belongs to the patch with the longest glob for it, and of those the first."""
     steps = [Step(file.stem, patch.load(file), {}) for file in files(repo, base)]
-    # A shared patch may need one that only some series have.
-    names = {file.stem for file in repo.glob("patches/*/*.patch")}
+    # A record that held such a name would not say which of the two was applied.
+    if both := set(features(steps)).intersection(groups(steps)):
+        raise SeriesError(
+            f"{min(both)} is both a feature and a group. Put another name first in Part-of:."
+        )
     for step in steps:
-        if unknown := {step.feature, *step.needs} - names:
-            raise SeriesError(f"{step.name} names {min(unknown)}, which is no patch")
+        if unknown := unknown_names(repo, steps, step.needs):
+            raise SeriesError(f"{step.name} names {unknown[0]}, which is no patch")
     claims = [(glob, step) for step in steps for glob in step.patch.globs]
     taken: set[str] = set()
     for glob, step in sorted(claims, key=lambda claim: -len(claim[0])):
@@ -110,8 +118,41 @@ def features(steps: Sequence[Step]) -> list[str]:
     return list(dict.fromkeys(step.feature for step in steps))
 
 
-def with_needs(steps: Sequence[Step], wanted: Collection[str]) -> list[Step]:
-    """The steps of the wanted features, and of all that those need."""
+def groups(steps: Sequence[Step]) -> list[str]:
+    return list(dict.fromkeys(group for step in steps for group in step.groups))
+
+
+def resolve(steps: Sequence[Step], names: Collection[str]) -> set[str]:
+    """The features that the names stand for. A patch's name counts only if no feature or group has it."""
+    of_patches = set(names).difference(features(steps), groups(steps))
+    return {
+        step.feature
+        for step in steps
+        if step.name in of_patches or not {step.feature, *step.groups}.isdisjoint(names)
+    }
+
+
+def unknown_names(repo: Path, steps: Sequence[Step], names: Sequence[str]) -> list[str]:
+    """A patch that only other series have, such as a backport, is known."""
+    patches = {file.stem for file in repo.glob("patches/*/*.patch")}
+    return [
+        name for name in names if name not in patches and not resolve(steps, [name])
+    ]
+
+
+def named(steps: Sequence[Step], only: Sequence[str]) -> set[str]:
+    """The features that the values of `--only` stand for."""
+    names = {Path(name).name.removesuffix(".patch") for name in only}
+    if unknown := sorted(name for name in names if not resolve(steps, [name])):
+        raise SeriesError(
+            f"the series has no patch {', '.join(unknown)}. It has: {', '.join(features(steps) + groups(steps))}"
+        )
+    return resolve(steps, names)
+
+
+def with_needs(steps: Sequence[Step], names: Collection[str]) -> list[Step]:
+    """The steps that the names stand for, and those of all that they need."""
+    wanted = resolve(steps, names)
     chosen = [step for step in steps if step.feature in wanted]
-    more = {need for step in chosen for need in step.needs}.difference(wanted)
-    return with_needs(steps, {*wanted, *more}) if more else chosen
+    more = resolve(steps, [need for step in chosen for need in step.needs]) - wanted
+    return with_needs(steps, wanted | more) if more else chosen

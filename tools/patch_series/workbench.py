@@ -1,4 +1,4 @@
-"""A git repository in which patches are applied, away from the user's tree unless it is that tree."""
+"""A git repository in which patches are applied, away from the user's tree."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -105,14 +105,11 @@ class Workbench:
                 }
                 self.write(bare if again == found else found)
 
-    def commit(self, step: Step, body: str) -> None:
-        edited = (path for path in step.patch.diffs if self.read(path) is not None)
-        self.git.run("add", "--force", "--", *edited, *step.adds)
-        self.git.commit(
-            f"{step.patch.subject}\n\n{body}",
-            f"--author={step.patch.author}",
-            f"--date={step.patch.date}",
-        )
+    def tree_with(self, path: str, content: bytes) -> str:
+        """The id of a git tree that has just this file. Patches have Unix line ends."""
+        text = content.replace(b"\r\n", b"\n") if has_crlf(content) else content
+        self.git.stage(path, text, "100644")
+        return self.git.run("write-tree").decode().strip()
 
 
 @contextmanager
