@@ -107,8 +107,10 @@ class TestFiling(TestCase):
 
     def test_a_short_write_is_finished(self):
         write = os.write
-        with mock.patch("os.write", lambda to, data: write(to, data[:100])):
+        with mock.patch("os.write") as short:
+            short.side_effect = lambda to, data: write(to, data[:100])
             self.filer.file(findings(1, 2))
+        self.assertGreater(short.call_count, 2)
         self.assertEqual(self.filed(), [1, 2])
 
     def test_with_no_lock_it_appends_and_says_so_once(self):
@@ -154,8 +156,9 @@ class TestFiling(TestCase):
                 return True
             return False
 
-        with mock.patch("os.write", copy_and_write):
+        with mock.patch("os.write", side_effect=copy_and_write) as copied:
             self.filer.file(findings(1))
+        copied.assert_called_once()
         self.assertTrue(is_free())
 
     def test_the_last_try_is_at_exit_and_not_in_a_child(self):
