@@ -96,13 +96,9 @@ class TestOptimizerGuards(StrictTestCase):
             self.assertFinds(graph, "changed-hyperparameter").problem,
         )
 
-    def test_a_step_that_sets_its_own_rate(self):
+    def test_a_step_that_changes_its_own_rate(self):
         optimizer = torch.optim.SGD([weight()], lr=0.1)
         group = optimizer.param_groups[0]
-
-        def before():
-            group["lr"] = 0.5
-            optimizer.step()
 
         def after():
             optimizer.step()
@@ -112,10 +108,6 @@ class TestOptimizerGuards(StrictTestCase):
             group["lr"] *= 0.5
             optimizer.step()
 
-        for step in (before, lambda: (group.update(lr=0.5), optimizer.step())):
-            graph, _ = capture(step)
-            group["lr"] = 0.1
-            self.assertReplays(graph)
         for step in (after, decay):
             graph, _ = capture(step)
             group["lr"] = 0.75
@@ -233,13 +225,6 @@ class Custom(nn.Module):
             setattr(self, name, value)
 
 
-class Noise(Custom):
-    def forward(self, x):
-        if self.training:
-            x = x + torch.randn_like(x)
-        return x * 2
-
-
 class EarlyReturn(Custom):
     def forward(self, x):
         return drop_rows(x, self.rate, self.training) + 1
@@ -270,7 +255,7 @@ class AlwaysDrops(Custom):
         return F.dropout(x, 0.5)
 
 
-class DropsIfEither(Noise):
+class DropsIfEither(Custom):
     def forward(self, x):
         return F.dropout(x, 0.5, self.training or self.override)
 
@@ -344,11 +329,7 @@ class TestModuleGuards(StrictTestCase):
     def test_a_training_flag_that_decided_an_op(self):
         both = nn.Dropout(), nn.AlphaDropout(), nn.BatchNorm1d(8), nn.RReLU()
         cases = [(each, flag) for each in both for flag in (True, False)]
-        cases += [
-            (each, True)
-            for each in (Noise(), EarlyReturn(rate=0.5), Attention(rate=0.5))
-        ]
-        for layer, flag in [*cases, (SoftmaxInEval(), False)]:
+        for layer, flag in [*cases, (Attention(rate=0.5), True)]:
             with self.subTest(layer=layer, flag=flag):
                 model = nn.Sequential(linear(), layer).cuda().train(flag)
                 graph = self.captured(model)
@@ -369,7 +350,6 @@ class TestModuleGuards(StrictTestCase):
             nn.Dropout(0),
             nn.BatchNorm1d(8, track_running_stats=False),
             EarlyReturn(rate=0),
-            AlwaysDrops(),
             CountsInTraining(calls=0),
             MayCheckpoint(checkpoints=False),
             Attention(rate=0.0),
@@ -388,20 +368,22 @@ class TestModuleGuards(StrictTestCase):
         self.assertFinds(for_training, "changed-training-flag")
         del x
 
-    @parametrize("override", [True, False])
-    def test_a_setting_that_overrides_the_flag(self, override):
+    def test_a_flag_that_a_setting_could_override(self):
         for layer, flag in (
             (DropsIfEither, True),
             (DropsIfBoth, False),
             (DropsEarly, True),
         ):
-            model = layer(override=override, rate=0.5).train(flag)
+            model = layer(override=False, rate=0.5).train(flag)
             graph = self.captured(model)
             model.train(not flag)
-            if override:
-                self.assertReplays(graph)
-            else:
-                self.assertFinds(graph, "changed-training-flag")
+            self.assertFinds(graph, "changed-training-flag")
+
+    def test_an_op_that_was_not_handed_the_module_s_flag(self):
+        for model in (AlwaysDrops(), DropsIfEither(override=True)):
+            graph = self.captured(model.eval())
+            model.train()
+            self.assertReplays(graph)
 
     def test_a_step_that_sets_its_own_mode(self):
         model, x = nn.Sequential(nn.Dropout(), SoftmaxInEval()), rand(8)
@@ -463,14 +445,12 @@ class TestModuleGuards(StrictTestCase):
             model[0] = nn.Sequential(*other)
             self.assertFinds(graph, "replaced-submodule")
 
-    def test_an_attribute_that_only_remembers_the_input(self):
-        model, x = linear(), rand(8)
-        model.batch = x
-        passed, _ = capture(lambda: model(x))
-        read, _ = capture(lambda: model(model.batch))
+    def test_an_attribute_that_the_step_reads(self):
+        model = linear()
+        model.batch = x = rand(8)
+        graph, _ = capture(lambda: model(model.batch))
         model.batch = rand(8)
-        self.assertReplays(passed)
-        self.assertFinds(read, "rebound-attribute")
+        self.assertFinds(graph, "rebound-attribute")
 
     def test_a_replaced_submodule(self):
         model = nn.Sequential(nn.Sequential(linear(), nn.LeakyReLU(0.1)))

@@ -17,7 +17,7 @@ from graph_liveness_utils import (
     rand,
 )
 from torch import nn
-from torch.cuda.graph_liveness import _module_guards, _module_index
+from torch.cuda.graph_liveness import strict
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -48,6 +48,11 @@ def counting(owner, method):
     )
 
 
+def guarded_submodules():
+    capture(rand(8).neg)  # The layer's modules are imported late.
+    return counting(strict._modules, "_likeness")
+
+
 def capture_each(work, inputs):
     return [capture(lambda x=x: work(x), warmups=0)[0] for x in inputs]
 
@@ -67,15 +72,24 @@ class TestNames(LivenessTestCase):
         made = (self.inputs.append(rand(8)) or self.inputs[-1] for _ in range(count))
         return capture_each(bias.add, made)
 
-    def test_new_inputs_share_one_table_that_is_rarely_read_again(self):
+    def test_small_graphs_share_one_table_and_read_no_model(self):
+        inputs = [rand(8) for _ in range(64)]
         with counting(torch.cuda.graph_liveness._names, "_read_names") as reads:
-            graphs = self.capture_with_new_inputs(64)
+            graphs = capture_each(self.model[0].bias.add, inputs)
         mine = [it for it in reads.call_args_list if it.args[0] is self.model]
-        self.assertLessEqual(len(mine), 4)
+        self.assertEqual(len(mine), 1)
+        graphs += self.capture_with_new_inputs(8)
         tables = [it._tracker._names._at_capture.maps[-1] for it in graphs]
         self.assertEqual(len({*map(id, tables)}), 1)
         free(self.model[0].bias)
         self.assertEqual(self.assertDead(graphs[-1]).input.name, "0.bias")
+
+    def test_one_new_weight_is_named_whatever_was_captured_before(self):
+        self.capture_with_new_inputs(64)
+        old, self.model[3].bias = self.model[3].bias, nn.Parameter(rand(8))
+        graph, _ = capture(self.model[3].bias.neg)
+        free(self.model[3].bias)
+        self.assertEqual(self.assertDead(graph).input.name, "3.bias")
 
     def test_a_new_tensor_never_gets_the_name_of_a_dead_one(self):
         self.capture_with_new_inputs(64)
@@ -98,31 +112,28 @@ class TestNames(LivenessTestCase):
 
 
 @needs_cuda
-class TestModuleIndex(StrictTestCase):
-    def test_many_graphs_cost_no_search_and_few_walks(self):
+class TestModuleSearch(StrictTestCase):
+    def test_many_graphs_cost_no_search_of_the_heap(self):
         model, inputs = layers(400), [rand(8) for _ in range(64)]
-        gc.collect()  # The death of a module can set off a search too.
-        capture(model[0].bias.neg)
-        index = type(_module_index.modules_of.__self__)
-        with heap_searches() as searches, counting(index, "_rebuild") as rebuilds:
+        torch.cuda.graph_liveness.name_tensors(model)
+        with heap_searches() as searches:
             graphs = capture_each(model[399].bias.add, inputs)
         self.assertEqual(searches, [])
-        self.assertLessEqual(rebuilds.call_count, 4)
         old, model[399].bias = model[399].bias, nn.Parameter(rand(8))
         self.assertFinds(graphs[-1], "rebound-parameter")
 
     def test_a_module_made_after_many_graphs_is_found(self):
         model = layers(400)
+        torch.cuda.graph_liveness.name_tensors(model)
         capture_each(model[0].bias.add, [rand(8) for _ in range(64)])
-        # It also takes the place of one that dies.
-        del model[5]
-        layer = layers(1)[0]
+        model[5] = layer = layers(1)[0]
         graph, _ = capture(layer.bias.neg)
         old, layer.bias = layer.bias, nn.Parameter(rand(8))
         self.assertFinds(graph, "rebound-parameter")
 
     def test_a_tensor_that_has_moved_to_another_module(self):
         one, other = layers(2)
+        torch.cuda.graph_liveness.name_tensors(one, other)
         capture(one.bias.neg)
         one.bias, other.bias = other.bias, one.bias
         graph, _ = capture(other.bias.neg)
@@ -143,8 +154,7 @@ class TestModuleIndex(StrictTestCase):
                 return self.layers[9].bias + self.layers[9].table.angles
 
         model = Model()
-        walk = _module_guards._Walk
-        with counting(walk, "visit") as visits:
+        with guarded_submodules() as visits:
             graph, _ = capture(model)
         self.assertLess(visits.call_count, 10)
         idle, model.layers[8] = model.layers[8], nn.ReLU()
@@ -162,8 +172,7 @@ class TestModuleIndex(StrictTestCase):
                 return capture(lambda: self.blocks[9](x))[0]
 
         model, x = Model(), rand(8)
-        walk = _module_guards._Walk
-        with counting(walk, "visit") as visits:
+        with guarded_submodules() as visits:
             graph = model(x)
         self.assertLess(visits.call_count, 10)
         old, model.blocks[8] = model.blocks[8], nn.ReLU()

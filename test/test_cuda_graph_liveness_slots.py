@@ -1,5 +1,5 @@
 # Owner(s): ["module: cuda graphs"]
-"""The watcher behind strict mode's check for rebound parameters. It remembers its lookups, so each test asks first."""
+"""Each way to rebind a parameter. A graph remembers its last verdict, so each test asks first."""
 
 import gc
 import weakref
@@ -25,6 +25,7 @@ def new_layer():
 
 
 def watch(layer):
+    torch.cuda.graph_liveness.name_tensors(layer)
     with mode("strict"), torch.no_grad():
         return capture(lambda: layer.weight + layer.bias)[0]
 
@@ -57,7 +58,7 @@ REBINDINGS = {
 
 @needs_cuda
 @instantiate_parametrized_tests
-class TestSlotWatcher(LivenessTestCase):
+class TestRebinding(LivenessTestCase):
     @parametrize(
         "registry", [dict, OrderedDict], name_fn=lambda registry: registry.__name__
     )
@@ -70,18 +71,16 @@ class TestSlotWatcher(LivenessTestCase):
         graph, _old = watch(layer), layer.bias.data
         self.assertEqual(moved(graph), [])
         rebind(layer)
-        self.assertEqual(
-            [moved(graph), moved(graph)], [["Linear.bias"], ["Linear.bias"]]
-        )
+        self.assertEqual([moved(graph), moved(graph)], [["bias"], ["bias"]])
 
     def test_changes_go_on_being_seen(self):
         layer = new_layer()
         graph, old = watch(layer), layer.bias
         for bias, expected in [
-            (new_bias(), ["Linear.bias"]),
+            (new_bias(), ["bias"]),
             (old, []),
             (None, []),
-            (new_bias(), ["Linear.bias"]),
+            (new_bias(), ["bias"]),
         ]:
             layer._parameters = dict(layer._parameters)
             moved(graph)
@@ -98,18 +97,18 @@ class TestSlotWatcher(LivenessTestCase):
         }.get(content)
         self.assertEqual(moved(graph), [])
         layer.bias = new_bias()
-        self.assertEqual(moved(graph), ["Linear.bias"])
+        self.assertEqual(moved(graph), ["bias"])
 
     @parametrize("how", ["module", "cycle", "entry", "cleared", "registry"])
     def test_lets_go_of_what_dies(self, how):
         layer = new_layer()
         graph, _old = watch(layer), layer.bias.data
         layer.bias = new_bias()
-        self.assertEqual(moved(graph), ["Linear.bias"])
+        self.assertEqual(moved(graph), ["bias"])
         bias = weakref.ref(layer.bias)
         if how == "cycle":
             layer.bias.owner = layer
-            self.assertEqual(moved(graph), ["Linear.bias"])
+            self.assertEqual(moved(graph), ["bias"])
         if how == "entry":
             del layer.bias
         elif how == "cleared":

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import tempfile
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -59,6 +60,7 @@ class TestReboundParameter(StrictTestCase):
     @parametrize("keep_old", [True, False])
     def test_suppressed_rebinding_is_judged_once_and_hides_no_other(self, keep_old):
         layer = nn.Linear(8, 8).cuda().requires_grad_(False)
+        graph_liveness.name_tensors(layer)
         graph, _ = capture(lambda: layer.weight + layer.bias.neg())
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "rules").write_text("op:neg")
@@ -82,6 +84,7 @@ class TestReboundParameter(StrictTestCase):
     def test_outgrown_buffer_is_parked(self):
         module = nn.Module()
         module.register_buffer("scratch", rand(8))
+        graph_liveness.name_tensors(module)
         graph, _ = capture(lambda: module.scratch + 1)
         parked, module.scratch = module.scratch, rand(16)
         self.assertReplays(graph)
@@ -95,13 +98,14 @@ class TestReboundParameter(StrictTestCase):
         twin.weight = nn.Parameter(rand(8, 8))
         self.assertReplays(graph)
 
-    def test_module_that_was_not_called_gives_its_class_as_a_name(self):
+    def test_a_module_that_was_not_called_counts_if_it_is_named(self):
         layer = nn.Linear(8, 8).cuda().requires_grad_(False)
-        graph, _ = capture(layer.bias.neg)
+        unnamed, _ = capture(layer.bias.neg)
+        graph_liveness.name_tensors(layer)
+        named, _ = capture(layer.bias.neg)
         old, layer.bias.data = layer.bias.data, rand(8)
-        self.assertEqual(
-            self.assertFinds(graph, "rebound-parameter").input.name, "Linear.bias"
-        )
+        self.assertFinds(named, "rebound-parameter")
+        self.assertReplays(unnamed)
 
     @parametrize("kind", ["sparse", "csr", "nested", "mkldnn", "meta", "lazy", "empty"])
     def test_unusual_buffer_in_an_unhashable_module(self, kind):
@@ -477,6 +481,11 @@ class TestFreedDuringReplay(StrictTestCase):
         with torch.cuda.stream(self.stream):
             self.graph.replay()
 
+    def free_and_take(self):
+        address, size = self.x.data_ptr(), self.x.shape
+        free(self.x)
+        return allocate_until(address, size)
+
     def kinds_after_free(self):
         free(self.x)
         torch.cuda.synchronize()
@@ -488,7 +497,47 @@ class TestFreedDuringReplay(StrictTestCase):
 
     def test_unordered(self):
         self.replay_on_the_side()
+        self.free_and_take()
         self.assertEqual(self.kinds_after_free(), ["dead-input", "freed-during-replay"])
+
+    def test_memory_that_is_taken_only_after_the_replay(self):
+        address, size = self.x.data_ptr(), self.x.shape
+        self.replay_on_the_side()
+        free(self.x)
+        torch.cuda.synchronize()
+        allocate_until(address, size)
+        self.assertEqual(self.kinds_after_free(), ["dead-input"])
+
+    def test_a_wait_between_the_free_and_the_next_owner(self):
+        address, size = self.x.data_ptr(), self.x.shape
+        self.replay_on_the_side()
+        free(self.x)
+        torch.cuda.current_stream().wait_stream(self.stream)
+        allocate_until(address, size)
+        self.assertEqual(self.kinds_after_free(), ["dead-input"])
+
+    def test_a_new_block_that_covers_the_input(self):
+        torch.cuda.empty_cache()
+        whole = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+        address, size, whole = whole.data_ptr(), whole.nbytes // 4, None
+        first, self.x = rand(size // 2), rand(size // 2)
+        self.assertEqual(self.x.data_ptr(), address + 2 * size)
+        self.graph, _ = capture(
+            lambda: (torch.cuda._sleep(400_000_000), self.x[:8] + 1), warmups=0
+        )
+        self.replay_on_the_side()
+        free(first), free(self.x)
+        allocate_until(address, size)
+        self.assertEqual(self.kinds_after_free(), ["dead-input", "freed-during-replay"])
+
+    def test_a_program_that_merely_returns(self):
+        self.replay_on_the_side()
+        free(self.x)
+        _elsewhere = torch.empty(4 << 20, device="cuda")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.graph.reset()
+        self.assertEqual(caught, [])
 
     def test_a_later_block_at_the_address_is_not_blamed(self):
         address, size = self.x.data_ptr(), self.x.shape
@@ -518,7 +567,7 @@ class TestFreedDuringReplay(StrictTestCase):
 
     def test_after_the_last_replay(self):
         self.replay_on_the_side()
-        free(self.x)
+        self.free_and_take()
         torch.cuda.synchronize()
         with self.assertWarnsRegex(
             graph_liveness.CUDAGraphInputWarning, "freed-during-replay"
@@ -528,15 +577,19 @@ class TestFreedDuringReplay(StrictTestCase):
     def test_record_stream(self):
         self.replay_on_the_side()
         self.x.record_stream(self.stream)
+        free(self.x)
+        _others = [rand(8) for _ in range(100)]
         self.assertEqual(self.kinds_after_free(), ["dead-input"])
 
     def test_wait_stream(self):
         self.replay_on_the_side()
         torch.cuda.current_stream().wait_stream(self.stream)
+        self.free_and_take()
         self.assertEqual(self.kinds_after_free(), ["dead-input"])
 
     def test_same_stream(self):
         self.graph.replay()
+        self.free_and_take()
         self.assertEqual(self.kinds_after_free(), ["dead-input"])
 
 

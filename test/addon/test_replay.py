@@ -31,6 +31,7 @@ class TestReplayMethod(LivenessTestCase):
     def setUp(self):
         super().setUp()
         self.layer = nn.Linear(8, 8).cuda().requires_grad_(False)
+        torch.cuda.graph_liveness.name_tensors(self.layer)
         with mode("strict"):
             self.graph, _ = capture(self.layer.bias.neg)
 

@@ -29,9 +29,9 @@ from torch.cuda.graph_liveness import (
     ExternalInputs,
     Holder,
     Stacks,
-    _guard_kinds,
     _native,
     _report,
+    strict,
 )
 from torch.testing._internal.common_utils import (
     TestCase,
@@ -92,7 +92,7 @@ class TestKinds(TestCase):
     def test_suppressions_know_every_kind(self):
         self.assertEqual(
             {each["kind"] for each in diagnoses()}
-            | {each.kind for each in _guard_kinds.DIAGNOSES},
+            | {each.kind for each in strict.DIAGNOSES},
             set(_native.events_by_kind()),
         )
 

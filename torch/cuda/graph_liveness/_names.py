@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Union
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 
-from ._backoff import Backoff
 from ._findings import ExternalInput, is_memory
 from ._native import native
 from ._weak import WeakTable
@@ -16,9 +15,10 @@ from ._weak import WeakTable
 if TYPE_CHECKING:
     from ._bindings import GraphChecker
 
-Owner = Union["torch.nn.Module", "torch.optim.Optimizer"]
+Owner: TypeAlias = "torch.nn.Module | torch.optim.Optimizer"
 
 _registered: WeakTable[Owner, None] = WeakTable()
+# A graph with fewer inputs than one for so many names is a piece of that model.
 _NAMES_PER_INPUT = 8
 
 
@@ -26,10 +26,9 @@ class _Table(NamedTuple):
     names: dict[int, str]
     # By the checker's clock.
     made: int
-    rebuilds: Backoff
 
 
-_tables: WeakTable[Owner, _Table] = WeakTable()
+_tables: WeakTable[Owner, _Table | None] = WeakTable()
 
 
 def _check_owners(owners: Iterable[object]) -> None:
@@ -49,7 +48,7 @@ def name_tensors(*owners: Owner) -> None:
     """
     _check_owners(owners)
     for owner in owners:
-        _registered[owner] = None
+        _registered[owner], _tables[owner] = None, None
 
 
 def registered_owners() -> list[Owner]:
@@ -113,22 +112,17 @@ def _read_names(owner: Owner, others: list[Mapping[int, str]]) -> dict[int, str]
 def _table_of(
     owner: Owner, others: list[Mapping[int, str]], graph: GraphChecker | None
 ) -> dict[int, str]:
-    """Graphs of one model share a table. Only a newer input can show it to be old."""
+    """Graphs of one model share a table, so a small piece need not read it all."""
     old = _tables.get(owner)
-    new: set[int] = set()
-    if old and graph:
-        new = {*graph.addresses_born_after(old.made)}
-        # At an address in the table, it would get the name of a dead tensor.
-        if old.names.keys().isdisjoint(new) and not old.rebuilds.is_due(len(new)):
+    if old and graph and not graph.addresses_born_after(old.made):
+        if not isinstance(owner, torch.nn.Module):
+            return old.names
+        if len(graph.addresses_born_after(0)) * _NAMES_PER_INPUT < len(old.names):
             return old.names
     made, names = native().now(), _read_names(owner, others)
-    rebuilds = old.rebuilds if old else Backoff()
-    is_same = old is not None and names == old.names
-    rebuilds.note(not is_same, len(names) // _NAMES_PER_INPUT)
-    _tables[owner] = table = _Table(
-        old.names if old and is_same else names, made, rebuilds
-    )
-    return table.names
+    names = old.names if old and names == old.names else names
+    _tables[owner] = _Table(names, made)
+    return names
 
 
 def _names_by_address(

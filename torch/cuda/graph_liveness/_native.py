@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from . import _layers
-from ._guard_kinds import DIAGNOSES
 
 if TYPE_CHECKING:
     from ._bindings import Module
@@ -26,7 +25,6 @@ def load() -> ModuleType:
 @functools.cache
 def native() -> Module:
     bindings: Module = load()  # type: ignore[assignment]
-    bindings.note_modules_called_through(torch.nn.Module._wrapped_call_impl.__code__)
     bindings.set_owner_classes(torch.nn.Module, torch.optim.Optimizer)
     # Only an example can tell which deleter a slice of a storage has.
     bindings.note_storage_slice(torch.UntypedStorage(2, device="cpu")[:1])
@@ -47,5 +45,4 @@ def events_by_kind() -> dict[str, str]:
     """What each kind of finding calls its event. A build with no checker has none."""
     if why_missing():
         return {}
-    guards = {it.kind: "Change" for it in DIAGNOSES}
-    return {**native().events_by_kind(), **guards, **_layers.events_by_kind}
+    return {**native().events_by_kind(), **_layers.events_by_kind}

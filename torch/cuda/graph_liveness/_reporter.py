@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from . import _events, _settings
 from ._errors import CUDAGraphInputError, CUDAGraphInputWarning
 from ._filing import Filer
@@ -68,18 +66,6 @@ class Reporter:
             f"The CUDA graph liveness check cannot see {gap.what.rstrip('.')}. "
             f"That is a coverage gap ({gap.cause}){f' at {place}' * bool(place)}."
         )
-
-    # These two import late, since torch.cuda loads this package before torch.nn.
-    def find_modules(self, *facts: Any) -> object:
-        from ._module_index import modules_of
-
-        return modules_of(*facts)
-
-    def make_guards(self, *facts: Any) -> object:
-        from ._guard import Captured
-        from ._guards import Guards
-
-        return Guards(Captured(*facts))
 
     def count_gaps(self) -> None:
         if not self._has_gaps:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -18,21 +19,38 @@ from ._warn import warn_once
 if TYPE_CHECKING:
     from . import _bindings
 
+_T = TypeVar("_T")
+
+# Layers append to it. Each is called when a checked capture begins, and may return a
+# function to call when that capture has ended.
+followers: list[Callable[[Tracker], Callable[[Tracker], None] | None]] = []
+
 
 class Tracker:
     def __init__(self, checker: _bindings.GraphChecker, label: str) -> None:
         self.checker = checker
         self._names = Names()
         self.reporter = Reporter(self._names, label)
-        self._handler = native().Handler(self.reporter, registered_owners())
+        self.handler = native().Handler(self.reporter)
+        self._named = [*map(weakref.ref, registered_owners())]
         self._has_ended = False
         self.stream = torch.cuda.current_stream()
-        checker.set_handler(self._handler)
+        self._at_end = [it for follow in followers if (it := self._attempt(follow))]
+        checker.set_handler(self.handler)
+
+    def _attempt(self, work: Callable[[Tracker], _T]) -> _T | None:
+        try:
+            return work(self)
+        except Exception as error:  # It may run code of the program's own classes.
+            self.checker.add_gap("checker-error", f"what a layer checks: {error!r}")
+            return None
 
     def capture_ended(self) -> None:
         if self._has_ended:
             return
         self._has_ended = True
+        while self._at_end:
+            self._attempt(self._at_end.pop())
         count_graph("unchecked" if self.checker.is_blind() else "checked")
         if self.checker.is_blind():
             self.reporter.count_gaps()
@@ -43,7 +61,13 @@ class Tracker:
             warn_once(f"A CUDA graph's inputs could not be named: {error!r}")
 
     def owners(self) -> list[Owner]:
-        return self._handler.owners()
+        """Those that were named, and those whose calls used an input."""
+        owners = (*self.named_owners(), *self.handler.owners())
+        return [*{id(it): it for it in owners}.values()]
+
+    def named_owners(self) -> list[Owner]:
+        owners = (reference() for reference in self._named)
+        return [it for it in owners if it is not None]
 
     def info(self) -> GraphInfo:
         return self.checker.info()._replace(label=self.reporter.label)

@@ -11,9 +11,9 @@ V = TypeVar("V")
 
 
 class WeakTable(Generic[K, V]):
-    """The standard library's tables hash their keys, which a module may not allow.
+    """Unlike `WeakIdKeyDictionary`, it runs no Python when a key dies.
 
-    They also run Python when a key dies, and a Ctrl-C that strikes there is lost.
+    A Ctrl-C that strikes in such code is lost.
     """
 
     def __init__(self) -> None:

@@ -7,15 +7,10 @@
 #include <ATen/cuda/liveness/checks/Check.h>
 #include <c10/cuda/liveness/StackStore.h>
 #include <torch/csrc/cuda/liveness/Converter.h>
+#include <torch/csrc/cuda/liveness/Layers.h>
 #include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
-
-namespace c10::cuda::liveness {
-extern const CheckType kReboundParameterCheck;
-extern const CheckType kGuardCheck;
-extern const CheckType kOverwrittenGradientCheck;
-} // namespace c10::cuda::liveness
 
 namespace torch::cuda::liveness {
 namespace {
@@ -41,13 +36,19 @@ void bindChecker(py::module& module) {
   const py::module_local local;
   py::class_<PythonHandler, std::shared_ptr<PythonHandler>>(
       module, "Handler", local)
-      .def(py::init<py::object, py::list>())
+      .def(py::init<py::object>())
       .def("owners", &PythonHandler::owners);
   py::class_<GraphChecker, std::shared_ptr<GraphChecker>>(
       module, "GraphChecker", local)
       .def("check_now", &GraphChecker::checkNow, NoGil())
       .def("raise_if_request_failed", &GraphChecker::throwIfRequestFailed)
       .def("is_blind", &GraphChecker::isBlind)
+      .def(
+          "is_strict",
+          [](GraphChecker& self) {
+            // Before its first op, nothing else makes a graph need attention.
+            return self.needsAttention() && !self.isBlind();
+          })
       .def("number", &GraphChecker::number)
       .def(
           "info",
@@ -153,27 +154,21 @@ void initCheckerBindings(PyObject* module) {
   auto target = py::reinterpret_borrow<py::module>(module);
   setPythonWalker(pythonWalker());
   py::register_exception_translator(translateError);
-  checkTypes().insert(
-      checkTypes().end(),
-      {&kReboundParameterCheck, &kGuardCheck, &kOverwrittenGradientCheck});
   bindChecker(target);
   bindSettings(target);
   target.attr("INDUCTOR_GRAPH") = spelling::kInductorGraph;
   target.def("now", [] { return AllocationTable::global().now(); });
   target.def("names_by_address", &namesByAddress);
   target.def("data_address", py::overload_cast<py::handle>(&dataAddress));
-  target.def("note_modules_called_through", [](py::handle code) {
-    noteFirstArgumentOf(code.ptr());
-  });
   target.def("set_owner_classes", &setOwnerClasses);
-  target.def("storages_of", &storagesOf);
-  target.def("tensor_attributes_of", &tensorAttributesOf);
-  target.def("children_among", &childrenAmong);
   target.def(
       "find_instances", [](py::handle type) { return findInstances(type); });
   target.def("note_storage_slice", [](const at::Storage& slice) {
     setBorrowingDeleter(slice.data_ptr().get_deleter());
   });
+  for (const Layer::Init init : Layer::all()) {
+    init(target);
+  }
 }
 
 } // namespace torch::cuda::liveness

@@ -1,7 +1,6 @@
 #include <torch/csrc/cuda/liveness/Modules.h>
 
-#include <algorithm>
-#include <array>
+#include <c10/util/flat_hash_map.h>
 
 namespace torch::cuda::liveness {
 namespace {
@@ -14,63 +13,63 @@ bool isInstance(PyObject* object, PyTypeObject* type) {
       PyObject_TypeCheck(object, type);
 }
 
-// Visits the dict that the module keeps under `name`. A ScriptModule has none.
-template <typename Visit>
-void forEachItem(py::handle module, py::handle name, const Visit& visit) {
-  const auto entries = py::reinterpret_steal<py::object>(
-      PyObject_GenericGetAttr(module.ptr(), name.ptr()));
-  PyErr_Clear();
-  PyObject* key = nullptr;
-  PyObject* value = nullptr;
-  Py_ssize_t position = 0;
-  while (entries && PyDict_Check(entries.ptr()) &&
-         PyDict_Next(entries.ptr(), &position, &key, &value)) {
-    visit(key, value);
+// Visits the parameters, gradients and buffers of a module and its submodules,
+// each module once.
+class TensorWalker {
+ public:
+  // The keys that lead from the first module to the tensor.
+  using Path = c10::ArrayRef<py::handle>;
+  using Visit = c10::function_ref<void(const at::Tensor&, Path)>;
+
+  explicit TensorWalker(Visit visit) : visit_(visit) {}
+
+  void walk(py::handle module) {
+    if (!isModule(module.ptr()) || !visited_.insert(module.ptr()).second) {
+      return;
+    }
+    const Registries& in = Registries::get();
+    for (const py::handle registry : {in.parameters, in.buffers, in.modules}) {
+      forEachItem(module, registry, [&](py::handle key, py::handle value) {
+        path_.push_back(key);
+        if (registry.is(in.modules)) {
+          walk(value);
+        } else if (isTensor(value.ptr())) {
+          visitTensor(THPVariable_Unpack(value.ptr()));
+        }
+        path_.pop_back();
+      });
+    }
   }
+
+ private:
+  void visitTensor(const at::Tensor& tensor) {
+    static PyObject* const grad = PyUnicode_InternFromString("grad");
+    visit_(tensor, path_);
+    if (tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined()) {
+      path_.emplace_back(grad);
+      visit_(tensor.grad(), path_);
+      path_.pop_back();
+    }
+  }
+
+  Visit visit_;
+  std::vector<py::handle> path_;
+  ska::flat_hash_set<PyObject*> visited_;
+};
+
+bool isWrapper(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
 }
 
-// The same, with each key as text.
-template <typename Visit>
-void forEachEntry(py::handle module, py::handle name, const Visit& visit) {
-  forEachItem(module, name, [&](PyObject* key, PyObject* value) {
-    if (const char* text = PyUnicode_AsUTF8(key)) {
-      visit(key, text, value);
-    } else {
+void appendPath(TensorWalker::Path path, std::string& text) {
+  for (const py::handle& key : path) {
+    const char* part = PyUnicode_AsUTF8(key.ptr());
+    if (part == nullptr) {
       PyErr_Clear();
     }
-  });
+    text.append(&key == path.begin() ? "" : ".").append(part ? part : "?");
+  }
 }
-
-struct ChildFilter {
-  py::handle ids;
-  const py::tuple& containers;
-  // The containers that are being searched, since one may hold itself.
-  std::vector<PyObject*> open;
-
-  template <typename Visit>
-  void forEachMatch(PyObject* module, const Visit& visit) {
-    static PyObject* const children = PyUnicode_InternFromString("_modules");
-    open.push_back(module);
-    forEachItem(module, children, [&](PyObject* key, PyObject* child) {
-      if (matches(child)) {
-        visit(key, child);
-      }
-    });
-    open.pop_back();
-  }
-
-  bool matches(PyObject* child) {
-    const py::int_ id(reinterpret_cast<uintptr_t>(child));
-    bool found = PyDict_GetItem(ids.ptr(), id.ptr()) != nullptr;
-    for (const py::handle type : containers) {
-      if (!found && type.is(py::type::handle_of(child)) &&
-          std::find(open.begin(), open.end(), child) == open.end()) {
-        forEachMatch(child, [&](auto... /*unused*/) { found = true; });
-      }
-    }
-    return found;
-  }
-};
 
 } // namespace
 
@@ -100,90 +99,58 @@ py::list findInstances(py::handle type, bool only_young) {
   return instances;
 }
 
-std::vector<Address> storagesOf(py::handle module) {
-  std::vector<Address> storages;
-  const auto add = [&](auto /*key*/, auto /*text*/, PyObject* value) {
-    if (const Address address = dataAddress(value)) {
-      const at::Tensor& tensor = THPVariable_Unpack(value);
-      storages.push_back(address - tensor.storage_offset() * tensor.itemsize());
-    }
-  };
-  static const std::array registries{
+const Registries& Registries::get() {
+  static const Registries registries{
       PyUnicode_InternFromString("_parameters"),
       PyUnicode_InternFromString("_buffers"),
+      PyUnicode_InternFromString("_modules"),
       PyUnicode_InternFromString("__dict__")};
-  for (PyObject* registry : registries) {
-    forEachEntry(module, registry, add);
-  }
-  return storages;
+  return registries;
 }
 
-py::dict tensorAttributesOf(py::handle module) {
-  py::dict tensors;
-  static PyObject* const attributes = PyUnicode_InternFromString("__dict__");
-  forEachEntry(module, attributes, [&](auto key, auto /*text*/, auto value) {
-    if (isTensor(value)) {
-      tensors[key] = py::handle(value);
-    }
-  });
-  return tensors;
-}
-
-py::dict childrenAmong(
-    py::handle module,
-    const py::dict& ids,
-    const py::tuple& containers) {
-  py::dict found;
-  ChildFilter{ids, containers, {}}.forEachMatch(
-      module.ptr(),
-      [&](py::handle key, py::handle child) { found[key] = child; });
-  return found;
-}
-
-void ModuleWalker::visitOwn(py::handle module, const std::string& prefix) {
-  for (const py::handle registry : {parameters_, buffers_}) {
-    forEachEntry(module, registry, [&](auto key, auto text, auto value) {
-      if (isTensor(value)) {
-        visit_(
-            {module,
-             registry,
-             key,
-             registry.is(parameters_),
-             THPVariable_Unpack(value),
-             prefix + text});
-      }
-    });
-  }
-}
-
-void ModuleWalker::walk(py::handle module, const std::string& prefix) {
-  if (!visited_.insert(module.ptr()).second) {
+void forEachItem(py::handle mapping, VisitItem visit) {
+  if (!mapping || mapping.is_none()) {
     return;
   }
-  visitOwn(module, prefix);
-  forEachEntry(module, modules_, [&](auto /*key*/, auto text, auto value) {
-    walk(value, prefix + text + ".");
-  });
+#ifndef Py_GIL_DISABLED
+  if (PyDict_Check(mapping.ptr())) {
+    for (const auto& item : py::reinterpret_borrow<py::dict>(mapping)) {
+      visit(
+          py::reinterpret_borrow<py::object>(item.first),
+          py::reinterpret_borrow<py::object>(item.second));
+    }
+    return;
+  }
+#endif
+  // A ScriptModule's registries are no dicts. With no GIL, any dict can change.
+  for (const py::handle item : py::list(mapping.attr("items")())) {
+    visit(py::object(item[py::int_(0)]), py::object(item[py::int_(1)]));
+  }
+}
+
+void forEachItem(py::handle module, py::handle registry, VisitItem visit) {
+  const auto mapping = py::reinterpret_steal<py::object>(
+      PyObject_GenericGetAttr(module.ptr(), registry.ptr()));
+  if (!mapping) {
+    PyErr_Clear();
+  }
+  forEachItem(mapping, visit);
 }
 
 std::pair<py::dict, py::list> namesByAddress(py::handle module) {
   py::dict names;
   py::list wrappers;
-  const auto add = [&](const at::Tensor& tensor, const std::string& name) {
+  const auto add = [&](const at::Tensor& tensor, TensorWalker::Path path) {
+    std::string name;
+    appendPath(path, name);
     if (const Address address = dataAddress(tensor)) {
       PyDict_SetDefault(
           names.ptr(), py::int_(address).ptr(), py::str(name).ptr());
-    } else if (tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+    } else if (isWrapper(tensor)) {
       wrappers.append(py::make_tuple(tensor, name));
     }
   };
-  ModuleWalker([&](const ModuleTensor& found) {
-    const at::Tensor& tensor = found.tensor;
-    add(tensor, found.path);
-    if (found.is_parameter && tensor.requires_grad() && tensor.is_leaf()) {
-      add(tensor.grad(), found.path + ".grad");
-    }
-  }).walk(module);
+  TensorWalker(add).walk(module);
   return {names, wrappers};
 }
 

@@ -1,16 +1,19 @@
 #pragma once
 
 #include <c10/cuda/liveness/DeleterHook.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <unordered_set>
-
 // Reads modules and tensors, which is too slow in Python to do at each capture.
-// It runs no Python code, and needs the GIL.
+// It needs the GIL.
 namespace torch::cuda::liveness {
 
 using c10::cuda::liveness::Address;
+
+inline uintptr_t idOf(py::handle object) {
+  return reinterpret_cast<uintptr_t>(object.ptr());
+}
 
 inline bool isTensor(PyObject* object) {
   auto* type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
@@ -43,46 +46,20 @@ inline Address dataAddress(py::handle object) {
 // it held the list of all objects, another thread could fail to grow a tuple.
 py::list findInstances(py::handle type, bool only_young = false);
 
-// The start of the storage of each tensor that the module itself has, as a
-// parameter, a buffer or a plain attribute.
-std::vector<Address> storagesOf(py::handle module);
-// Its plain attributes that are tensors, by name.
-py::dict tensorAttributesOf(py::handle module);
-// Its children whose ids are given, by name. Those of a class in `containers`
-// also count if they hold such a module.
-py::dict childrenAmong(
-    py::handle module,
-    const py::dict& ids,
-    const py::tuple& containers);
-
-// A parameter or buffer: vars(module)[registry][key].
-struct C10_HIDDEN ModuleTensor {
-  py::handle module;
-  py::handle registry;
-  py::handle key;
-  bool is_parameter;
-  const at::Tensor& tensor;
-  // From the root that the walk began at.
-  std::string path;
+// The names of the attributes in which a module keeps its parts.
+struct C10_HIDDEN Registries {
+  static const Registries& get();
+  py::handle parameters;
+  py::handle buffers;
+  py::handle modules;
+  py::handle attributes;
 };
 
-// Visits the tensors of modules and their submodules, each module once.
-class C10_HIDDEN ModuleWalker {
- public:
-  explicit ModuleWalker(std::function<void(const ModuleTensor&)> visit)
-      : visit_(std::move(visit)) {}
-
-  void walk(py::handle module, const std::string& prefix = "");
-  // Leaves out the submodules.
-  void visitOwn(py::handle module, const std::string& prefix = "");
-
- private:
-  std::function<void(const ModuleTensor&)> visit_;
-  std::unordered_set<PyObject*> visited_;
-  const py::str parameters_{"_parameters"};
-  const py::str buffers_{"_buffers"};
-  const py::str modules_{"_modules"};
-};
+using VisitItem = c10::function_ref<void(py::handle key, py::handle value)>;
+// Null and None have no items. A mapping that is no dict may run Python code.
+void forEachItem(py::handle mapping, VisitItem visit);
+// Visits one of the module's Registries.
+void forEachItem(py::handle module, py::handle registry, VisitItem visit);
 
 // The paths of the module's parameters, gradients and buffers, by address. Then
 // the subclasses among them that may wrap other tensors, with their paths.

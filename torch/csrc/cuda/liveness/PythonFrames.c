@@ -42,14 +42,6 @@ int THPRawFrame_next(PyThreadState* thread, THPRawFrame* cursor) {
   cursor->code = frame->f_code;
 #endif
   cursor->offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
-#if PY_VERSION_HEX >= 0x030E0000
-  cursor->first_local = cursor->code->co_argcount > 0
-      ? PyStackRef_AsPyObjectBorrow(frame->localsplus[0])
-      : NULL;
-#else
-  cursor->first_local =
-      cursor->code->co_argcount > 0 ? frame->localsplus[0] : NULL;
-#endif
   return 1;
 }
 
@@ -66,9 +58,7 @@ int THPRawFrame_next(PyThreadState* thread, THPRawFrame* cursor) {
   }
   cursor->frame = frame;
   cursor->code = frame->f_code;
-  cursor->offset = frame->f_lasti * (PY_VERSION_HEX >= 0x030A0000 ? 2 : 1);
-  cursor->first_local =
-      cursor->code->co_argcount > 0 ? frame->f_localsplus[0] : NULL;
+  cursor->offset = frame->f_lasti * 2;
   return 1;
 }
 

@@ -12,7 +12,6 @@ typedef struct {
   PyCodeObject* code;
   // In bytes, as PyCode_Addr2Line takes it.
   int offset;
-  PyObject* first_local;
 } THPRawFrame;
 
 // Steps to the next frame outwards, from a zeroed cursor to the innermost one.

@@ -3,6 +3,7 @@
 #include <c10/util/env.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/cuda/liveness/Callers.h>
 #include <torch/csrc/cuda/liveness/Converter.h>
 #include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
@@ -19,12 +20,22 @@ struct Rules {
   std::string variable;
 };
 
-// For a caller that must go on. Ctrl-C then strikes at Python's next line.
+int raiseAgain(void* error) {
+  const std::unique_ptr<py::error_already_set> owned(
+      static_cast<py::error_already_set*>(error));
+  owned->restore();
+  return -1;
+}
+
+// For a caller that must go on. Ctrl-C or an exit then strikes at Python's next
+// line.
 void putAside(py::error_already_set& error, const char* where) {
   if (error.matches(PyExc_KeyboardInterrupt)) {
     PyErr_SetInterrupt();
-  } else {
+  } else if (error.matches(PyExc_Exception)) {
     error.discard_as_unraisable(where);
+  } else {
+    Py_AddPendingCall(raiseAgain, new py::error_already_set(error));
   }
 }
 
@@ -51,12 +62,9 @@ py::object callMethod(
   return py::reinterpret_steal<py::object>(result);
 }
 
-PythonHandler::PythonHandler(py::object reporter, const py::list& owners)
+PythonHandler::PythonHandler(py::object reporter)
     : objects_(std::make_unique<Objects>()) {
   objects_->reporter = std::move(reporter);
-  for (const py::handle owner : owners) {
-    noteOwner(owner);
-  }
 }
 
 PythonHandler::~PythonHandler() {
@@ -115,37 +123,32 @@ void PythonHandler::warn(const c10::cuda::liveness::CoverageGap& gap) {
   }
 }
 
-// It takes the GIL once for each module or optimizer, and not for each op.
 void PythonHandler::onNewInput() {
-  const auto [module, steppers, hash] = takeCallers();
-  const auto is_new = [](PyObject* caller, std::atomic<PyObject*>& last) {
-    return caller != nullptr && last.exchange(caller) != caller;
-  };
-  const bool called = is_new(module, last_called_);
-  if (!is_new(steppers[0], last_stepped_) && !called) {
-    return;
-  }
-  const py::gil_scoped_acquire gil;
+  const Gil gil;
   const py::error_scope pending_error;
-  if (called) {
-    noteOwner(module);
-  }
-  for (PyObject* stepper : steppers) {
-    if (isOptimizer(outOfCell(stepper))) {
-      noteOwner(outOfCell(stepper));
+  py::object outermost;
+  for (const py::object& caller : findCallers({kModuleCall, kOptimizerStep})) {
+    if (isOptimizer(caller.ptr())) {
+      noteOwner(caller);
+    } else if (isModule(caller.ptr())) {
+      outermost = caller;
     }
+  }
+  if (outermost) {
+    noteOwner(outermost);
   }
 }
 
 void PythonHandler::onOp(
     const c10::cuda::liveness::Trace& at,
     std::optional<bool> training) {
-  objects_->calls.noteOp(at, training);
+  if (listener) {
+    listener->onOp(at, training);
+  }
 }
 
 void PythonHandler::noteOwner(py::handle owner) {
-  objects_->owners[py::int_(reinterpret_cast<uintptr_t>(owner.ptr()))] =
-      py::weakref(owner);
+  objects_->owners[py::int_(idOf(owner))] = py::weakref(owner);
 }
 
 py::list PythonHandler::owners() const {
@@ -156,23 +159,6 @@ py::list PythonHandler::owners() const {
     }
   }
   return alive;
-}
-
-py::dict PythonHandler::modulesOf(
-    c10::ArrayRef<c10::cuda::liveness::Input> inputs) {
-  if (!objects_->modules) {
-    py::dict ids;
-    for (const auto& input : inputs) {
-      if (input.alive) {
-        ids[py::int_(input.address)] = input.id;
-      }
-    }
-    objects_->modules = callMethod(
-        objects_->reporter,
-        "find_modules",
-        py::make_tuple(ids, objects_->calls.modules, owners()));
-  }
-  return objects_->modules;
 }
 
 std::vector<at::TensorBase> PythonHandler::findTensors(bool only_young) {

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <ATen/cuda/liveness/Handler.h>
-#include <torch/csrc/cuda/liveness/CallLog.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <atomic>
+#include <memory>
 
 namespace torch::cuda::liveness {
 
@@ -19,11 +18,20 @@ void rulesChanged();
 // The same happens whenever this environment variable changes.
 void watchRulesVariable(std::string name);
 
+// Through this a layer follows one capture. See Handler::onOp().
+class C10_HIDDEN OpListener {
+ public:
+  virtual ~OpListener() = default;
+  virtual void onOp(
+      const c10::cuda::liveness::Trace& at,
+      std::optional<bool> training) = 0;
+};
+
 // Passes a graph's findings to a Reporter in torch.cuda.graph_liveness, and
 // shows the checker what Python holds. Its overrides take the GIL themselves.
 class C10_HIDDEN PythonHandler final : public c10::cuda::liveness::Handler {
  public:
-  PythonHandler(py::object reporter, const py::list& owners);
+  explicit PythonHandler(py::object reporter);
   C10_DISABLE_COPY_AND_ASSIGN(PythonHandler);
   ~PythonHandler() override;
 
@@ -38,18 +46,12 @@ class C10_HIDDEN PythonHandler final : public c10::cuda::liveness::Handler {
       override;
   std::vector<at::TensorBase> findTensors(bool only_young) override;
 
-  // The modules and optimizers that it was given, and those whose calls used an
-  // input. Of nested modules, only the outermost.
+  // The modules and optimizers whose calls used an input. Of nested modules,
+  // only the outermost.
   py::list owners() const;
-  // For a strict graph, by id: weak references to the modules that ran or hold
-  // one of its inputs, and to those above them.
-  py::dict modulesOf(c10::ArrayRef<c10::cuda::liveness::Input> inputs);
-  py::handle reporter() const {
-    return objects_->reporter;
-  }
-  CallLog& calls() {
-    return objects_->calls;
-  }
+
+  // Set it before the graph gets this handler. It may be null.
+  std::shared_ptr<OpListener> listener;
 
  private:
   void noteOwner(py::handle owner);
@@ -58,12 +60,8 @@ class C10_HIDDEN PythonHandler final : public c10::cuda::liveness::Handler {
     py::object reporter;
     // Weak references, by id.
     py::dict owners;
-    CallLog calls;
-    py::object modules;
   };
   std::unique_ptr<Objects> objects_;
-  std::atomic<PyObject*> last_called_{nullptr};
-  std::atomic<PyObject*> last_stepped_{nullptr};
 };
 
 } // namespace torch::cuda::liveness

@@ -1,11 +1,9 @@
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 
-#include <ATen/cuda/liveness/Spellings.h>
 #include <c10/util/flat_hash_map.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/cuda/liveness/PythonFrames.h>
 
-#include <atomic>
 #include <map>
 #include <memory>
 #include <tuple>
@@ -13,14 +11,10 @@
 namespace torch::cuda::liveness {
 namespace {
 
-namespace spelling = c10::cuda::liveness::spelling;
 using c10::cuda::liveness::Frame;
 
 constexpr size_t kMaxFrames = 1024;
 constexpr size_t kLineTableSample = 64;
-
-std::atomic<PyObject*> noted_code{nullptr};
-thread_local Callers callers;
 
 std::string_view rawBytes(PyObject* text) {
   return {
@@ -48,11 +42,7 @@ template <typename Text>
 using Fingerprint = std::tuple<int, size_t, Text, Text, Text>;
 
 Fingerprint<std::string_view> fingerprintOf(PyCodeObject* code) {
-#if PY_VERSION_HEX >= 0x030A0000
   PyObject* table = code->co_linetable;
-#else
-  PyObject* table = code->co_lnotab;
-#endif
   const std::string_view lines(
       PyBytes_AS_STRING(table), static_cast<size_t>(PyBytes_GET_SIZE(table)));
   return {
@@ -78,8 +68,6 @@ struct Position {
   // Null if the code has a version.
   std::unique_ptr<Fingerprint<std::string>> fingerprint;
   uint32_t version = 0;
-  bool is_in_step = false;
-  bool is_in_forward = false;
 
   bool isStillOf(PyCodeObject* code) const {
     return frame != nullptr && version == versionOf(code) &&
@@ -91,32 +79,16 @@ struct Position {
 class Walker final : public c10::cuda::liveness::PythonWalker {
  public:
   void walk(c10::cuda::liveness::Stack& frames) override {
-    callers = {};
     // The exiting thread destroys the frames of daemon threads under them.
     if (!canUsePython()) {
       return;
     }
     PyThreadState* thread = PyGILState_GetThisThreadState();
-    const void* wanted = noted_code.load();
     THPRawFrame cursor{};
-    Callers found;
-    size_t steppers = 0;
     while (thread != nullptr && frames.size() < kMaxFrames &&
            THPRawFrame_next(thread, &cursor) != 0) {
-      const Position& position = positionAt(cursor.code, cursor.offset);
-      frames.push_back(position.frame);
-      if (cursor.code == wanted || position.is_in_step ||
-          position.is_in_forward) {
-        found.hash = c10::twang_mix64(
-            found.hash + reinterpret_cast<uintptr_t>(cursor.first_local));
-      }
-      if (cursor.code == wanted) {
-        found.module = cursor.first_local;
-      } else if (position.is_in_step && steppers < found.steppers.size()) {
-        found.steppers[steppers++] = cursor.first_local;
-      }
+      frames.push_back(positionAt(cursor.code, cursor.offset).frame);
     }
-    callers = found;
   }
 
   void keepOnly(const std::unordered_set<const void*>& frames) override {
@@ -140,9 +112,7 @@ class Walker final : public c10::cuda::liveness::PythonWalker {
           version == 0
               ? std::make_unique<Fingerprint<std::string>>(fingerprintOf(code))
               : nullptr,
-          version,
-          frame->function == spelling::kOptimizerStep,
-          frame->function == spelling::kModuleForward};
+          version};
     }
     return known;
   }
@@ -170,31 +140,6 @@ bool canUsePython() {
 c10::cuda::liveness::PythonWalker* pythonWalker() {
   static auto* walker = new Walker();
   return walker;
-}
-
-void noteFirstArgumentOf(PyObject* code) {
-  Py_INCREF(code);
-  noted_code = code;
-}
-
-c10::SmallVector<PyObject*, 16> findCallers() {
-  c10::SmallVector<PyObject*, 16> found;
-  PyThreadState* thread =
-      canUsePython() ? PyGILState_GetThisThreadState() : nullptr;
-  const void* module_call = noted_code.load();
-  THPRawFrame cursor{};
-  while (thread != nullptr && THPRawFrame_next(thread, &cursor) != 0) {
-    const std::string_view name = rawBytes(cursor.code->co_name);
-    if (cursor.code == module_call || name == spelling::kModuleForward ||
-        name == spelling::kOptimizerStep) {
-      found.push_back(cursor.first_local);
-    }
-  }
-  return found;
-}
-
-Callers takeCallers() {
-  return std::exchange(callers, {});
 }
 
 } // namespace torch::cuda::liveness

@@ -4,6 +4,7 @@
 #include <c10/cuda/liveness/AllocatorWatcher.h>
 #include <c10/cuda/liveness/StackStore.h>
 
+#include <map>
 #include <mutex>
 
 namespace c10::cuda::liveness {
@@ -53,13 +54,15 @@ bool isDone(const Event& event) {
   return driver().cuEventQuery_(event.get()) == CUDA_SUCCESS;
 }
 
-// Stream waits cannot be seen, so the order is measured: the free is unsafe if
-// the block's stream passes it before the replay ends.
+// Stream waits cannot be seen, so the order is measured: the free did harm if
+// the stream that took the memory again got there before the replay ended.
 struct Suspect {
   size_t input = 0;
+  size_t size = 0;
   Trace freed_at;
-  Event freed;
   Event replay_ended;
+  // Null for as long as nothing has taken the memory.
+  Event taken;
 };
 
 // The part of the check that the freeing thread shares.
@@ -69,59 +72,125 @@ struct LastReplay {
   CUcontext context = nullptr;
   CUstream stream = nullptr;
   Event ended;
+  // By address: what was freed during a replay, and has not been taken again.
+  std::map<Address, Suspect> untaken;
+  // The end of the last replay that any of those was freed in.
+  Event untaken_until;
   std::vector<Suspect> suspects;
   std::shared_ptr<Coverage> coverage;
   // For each input: whether the block at its address is still the graph's.
   std::vector<bool> is_ours;
   std::vector<size_t> freed_since_launch;
 
-  void onReusable(size_t input, CUstream block_stream) {
+  // Both return whether any memory is untaken.
+  bool onReusable(size_t input, const TraceEntry& entry) {
     const std::lock_guard lock(mutex);
     if (!is_ours.at(input)) {
-      return;
+      return false;
     }
     is_ours[input] = false;
     freed_since_launch.push_back(input);
-    if (!ended || block_stream == stream) {
-      return;
+    if (!ended || entry.stream_ == stream) {
+      return false;
     }
     const SideCallGuard guard(context);
     if (isDone(ended)) {
       ended = nullptr;
-    } else if (!captureInfo(block_stream)) {
-      if (Event freed = recordOn(block_stream)) {
-        suspects.push_back({input, captureTrace(), std::move(freed), ended});
+      return false;
+    }
+    untaken[entry.addr_] = {input, entry.size_, captureTrace(), ended, nullptr};
+    untaken_until = ended;
+    return true;
+  }
+
+  bool onTaken(const TraceEntry& entry) {
+    const std::lock_guard lock(mutex);
+    const SideCallGuard guard(context);
+    auto* const taker = static_cast<CUstream>(entry.stream_);
+    if (untaken.empty() || isDone(untaken_until)) {
+      untaken.clear();
+    }
+    auto next = untaken.lower_bound(entry.addr_ + entry.size_);
+    while (next != untaken.begin() &&
+           std::prev(next)->first + std::prev(next)->second.size >
+               entry.addr_) {
+      Suspect suspect = std::move(untaken.extract(std::prev(next)).mapped());
+      if (!captureInfo(taker)) {
+        suspect.taken = recordOn(taker);
+      }
+      if (suspect.taken) {
+        suspects.push_back(std::move(suspect));
       }
     }
+    return !untaken.empty();
   }
 };
 
-// The inputs of all strict graphs, by address.
-struct Readers : std::unordered_map<
-                     Address,
-                     ska::flat_hash_map<std::shared_ptr<LastReplay>, size_t>> {
+struct Readers {
+  // The inputs of all strict graphs, by address.
+  std::unordered_map<
+      Address,
+      ska::flat_hash_map<std::shared_ptr<LastReplay>, size_t>>
+      by_address;
+  // The graphs that have untaken memory.
+  std::set<std::shared_ptr<LastReplay>> exposed;
 };
+// Spares most allocations the lock.
+std::atomic<bool> any_is_exposed{false};
+
+void setExposed(const std::shared_ptr<LastReplay>& replay, bool is_exposed) {
+  const Locked<Readers> readers;
+  if (is_exposed) {
+    readers->exposed.insert(replay);
+  } else {
+    readers->exposed.erase(replay);
+  }
+  any_is_exposed = !readers->exposed.empty();
+}
 
 // record_stream() puts this event off until the other stream has caught up.
-void onAllocatorEvent(const TraceEntry& entry) {
-  if (entry.action_ != TraceEntry::FREE_COMPLETED || inForkedChild()) {
-    return;
-  }
+void onFreeCompleted(const TraceEntry& entry) {
   std::vector<std::pair<std::shared_ptr<LastReplay>, size_t>> replays;
-  try {
+  {
     const Locked<Readers> readers;
-    const auto found = readers->find(entry.addr_);
-    if (found != readers->end()) {
+    const auto found = readers->by_address.find(entry.addr_);
+    if (found != readers->by_address.end()) {
       replays.assign(found->second.begin(), found->second.end());
     }
-  } catch (const std::bad_alloc&) {
-    ++AllocationTable::global().losses();
   }
   for (const auto& reader : replays) {
     reader.first->coverage->attempt("a free", [&] {
-      reader.first->onReusable(
-          reader.second, static_cast<CUstream>(entry.stream_));
+      if (reader.first->onReusable(reader.second, entry)) {
+        setExposed(reader.first, true);
+      }
     });
+  }
+}
+
+void onMemoryTaken(const TraceEntry& entry) {
+  const auto replays = Locked<Readers>()->exposed;
+  for (const auto& replay : replays) {
+    replay->coverage->attempt("an allocation", [&] {
+      if (!replay->onTaken(entry)) {
+        setExposed(replay, false);
+      }
+    });
+  }
+}
+
+// A segment's release waits for the whole device, but an unmapping does not.
+void onAllocatorEvent(const TraceEntry& entry) {
+  try {
+    if (entry.action_ == TraceEntry::FREE_COMPLETED && !inForkedChild()) {
+      onFreeCompleted(entry);
+    } else if (
+        any_is_exposed && !inForkedChild() &&
+        (entry.action_ == TraceEntry::ALLOC ||
+         entry.action_ == TraceEntry::SEGMENT_UNMAP)) {
+      onMemoryTaken(entry);
+    }
+  } catch (const std::bad_alloc&) {
+    ++AllocationTable::global().losses();
   }
 }
 
@@ -129,12 +198,14 @@ void onAllocatorEvent(const TraceEntry& entry) {
 class FreedDuringReplayCheck final : public Check {
  public:
   ~FreedDuringReplayCheck() override {
+    setExposed(last_replay_, false);
     const Locked<Readers> readers;
+    auto& all = readers->by_address;
     for (const Input& input : inputs_) {
-      const auto found = readers->find(input.address);
-      if (found != readers->end() && found->second.erase(last_replay_) != 0 &&
+      const auto found = all.find(input.address);
+      if (found != all.end() && found->second.erase(last_replay_) != 0 &&
           found->second.empty()) {
-        readers->erase(found);
+        all.erase(found);
       }
     }
   }
@@ -157,7 +228,7 @@ class FreedDuringReplayCheck final : public Check {
       // the events of two GPUs cannot be compared.
       if (input.memory == MemoryKind::Cached && input.alive &&
           input.pool == kDefaultPool && input.device.index() == graph.device) {
-        readers->operator[](input.address)[last_replay_] = inputs_.size();
+        readers->by_address[input.address][last_replay_] = inputs_.size();
         inputs_.push_back(input);
       }
     }
@@ -176,7 +247,7 @@ class FreedDuringReplayCheck final : public Check {
     std::vector<Suspect> undecided;
     for (Suspect& suspect : last_replay_->suspects) {
       const SideCallGuard guard(last_replay_->context);
-      if (!isDone(suspect.freed)) {
+      if (!isDone(suspect.taken)) {
         undecided.push_back(std::move(suspect));
       } else if (overlapped(suspect)) {
         findings.push_back(
@@ -210,7 +281,7 @@ class FreedDuringReplayCheck final : public Check {
   static bool overlapped(const Suspect& suspect) {
     float milliseconds = 0;
     const CUresult result = driver().cuEventElapsedTime_(
-        &milliseconds, suspect.freed.get(), suspect.replay_ended.get());
+        &milliseconds, suspect.taken.get(), suspect.replay_ended.get());
     return result == CUDA_ERROR_NOT_READY ||
         (succeeded(result, "whether a free overlapped a replay") &&
          milliseconds > kMinOverlapMs);

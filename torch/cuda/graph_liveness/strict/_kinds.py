@@ -1,7 +1,5 @@
 """The kinds of finding that the guards on modules and optimizers give."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 
@@ -34,11 +32,16 @@ NEW_STATE = Diagnosis(
     "no-warm-up",
     "Let the optimizer take one step before the capture.",
 )
+HOST_COUNTER = Diagnosis(
+    "step-counted-on-host",
+    "counted",
+    "Use an optimizer that counts on the GPU, as most do with capturable=True.",
+)
 TRAINING_FLAG = Diagnosis(
     "changed-training-flag",
     "changed",
     "The graph keeps the mode of its capture. Call train() or eval() before the "
-    "capture, and capture a graph for each mode.",
+    "capture, and capture a graph for each mode. The change may also be meant.",
 )
 REPLACED_SUBMODULE = Diagnosis(
     "replaced-submodule",
@@ -52,6 +55,8 @@ SELECTED_SUBMODULE = Diagnosis(
     "The graph still runs the module that was selected at the capture. Copy the other "
     "one's weights into it, or capture a graph for each.",
 )
+# GuardCheck.cpp has its texts.
+REBOUND_PARAMETER = Diagnosis("rebound-parameter", "", "")
 REBOUND_ATTRIBUTE = Diagnosis(
     "rebound-attribute",
     "rebound",
@@ -59,4 +64,6 @@ REBOUND_ATTRIBUTE = Diagnosis(
     "the graph again.",
 )
 
-DIAGNOSES = [value for value in [*globals().values()] if isinstance(value, Diagnosis)]
+DIAGNOSES = [
+    it for it in [*globals().values()] if isinstance(it, Diagnosis) and it.hint
+]

@@ -2,6 +2,7 @@
 #include <ATen/cuda/liveness/checks/Check.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/cuda/liveness/Layers.h>
 #include <torch/csrc/cuda/liveness/Modules.h>
 
 namespace c10::cuda::liveness {
@@ -80,12 +81,15 @@ class OverwrittenGradientCheck final : public Check {
   Use capture_;
 };
 
-} // namespace
-
-extern const CheckType kOverwrittenGradientCheck{
+const CheckType kOverwrittenGradientCheck{
     kOverwrittenGradient.kind,
     "Change",
     /*strict_only=*/true,
     makeCheck<OverwrittenGradientCheck>};
 
+const torch::cuda::liveness::Layer kGradientLayer([](py::module& /*unused*/) {
+  checkTypes().push_back(&kOverwrittenGradientCheck);
+});
+
+} // namespace
 } // namespace c10::cuda::liveness

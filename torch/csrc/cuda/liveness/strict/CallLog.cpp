@@ -1,0 +1,210 @@
+#include <torch/csrc/cuda/liveness/strict/CallLog.h>
+
+#include <c10/cuda/liveness/StackStore.h>
+#include <torch/csrc/cuda/liveness/Callers.h>
+#include <torch/csrc/cuda/liveness/Modules.h>
+#include <torch/csrc/cuda/liveness/PythonStack.h>
+#include <torch/csrc/cuda/liveness/strict/Snapshot.h>
+
+namespace torch::cuda::liveness {
+namespace {
+
+std::atomic<int> open_logs{0};
+thread_local std::vector<std::weak_ptr<CallLog>> logs_of_thread;
+vectorcallfunc plain_call = nullptr;
+
+template <typename Note>
+void tellOpenLogs(const Note& note) {
+  for (size_t i = 0; i < logs_of_thread.size(); ++i) {
+    if (const auto log = logs_of_thread[i].lock(); log && log->is_open) {
+      try {
+        note(*log);
+      } catch (const std::exception&) {
+        log->has_holes = true;
+      }
+    }
+  }
+}
+
+template <Event kEvent>
+PyObject* call(PyObject* fn, PyObject* const* args, size_t n, PyObject* names) {
+  const c10::ArrayRef<PyObject*> arguments(args, PyVectorcall_NARGS(n));
+  if (open_logs == 0 || arguments.empty()) {
+    return plain_call(fn, args, n, names);
+  }
+  tellOpenLogs([&](CallLog& log) { log.onEvent(kEvent, true, arguments); });
+  PyObject* result = plain_call(fn, args, n, names);
+  const py::error_scope pending_error;
+  tellOpenLogs([&](CallLog& log) { log.onEvent(kEvent, false, arguments); });
+  return result;
+}
+
+// Python 3.11 alone skips a function's vectorcall when Python calls it, unless
+// frames have an evaluator. One that Dynamo has set does as well as ours.
+void keepCallsVisible([[maybe_unused]] bool wanted) {
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030C0000
+  const _PyFrameEvalFunction plain = _PyEval_EvalFrameDefault;
+  const _PyFrameEvalFunction ours = [](auto* thread, auto* frame, int throws) {
+    return _PyEval_EvalFrameDefault(thread, frame, throws);
+  };
+  PyInterpreterState* python = PyInterpreterState_Get();
+  if (_PyInterpreterState_GetEvalFrameFunc(python) == (wanted ? plain : ours)) {
+    _PyInterpreterState_SetEvalFrameFunc(python, wanted ? ours : plain);
+  }
+#endif
+}
+
+std::unique_ptr<at::ObserverContext> onRange(const at::RecordFunction& range) {
+  if (std::string_view(range.name()) == "TorchDynamo Cache Lookup") {
+    tellOpenLogs([](CallLog& log) { log.ran_compiled_code = true; });
+  }
+  return nullptr;
+}
+
+bool hasGradient(py::handle group) {
+  const py::object parameters = lookUp(group, py::make_tuple("params"));
+  return PyList_Check(parameters.ptr()) &&
+      std::any_of(parameters.begin(), parameters.end(), [](py::handle it) {
+           return isTensor(it.ptr()) &&
+               THPVariable_Unpack(it.ptr()).is_leaf() &&
+               THPVariable_Unpack(it.ptr()).grad().defined();
+         });
+}
+
+} // namespace
+
+void reportCallsOf(py::handle function, Event event) {
+  if (!PyFunction_Check(function.ptr())) {
+    return;
+  }
+  auto* target = reinterpret_cast<PyFunctionObject*>(function.ptr());
+  plain_call = plain_call != nullptr ? plain_call : target->vectorcall;
+  const std::array calls{
+      &call<Event::Call>, &call<Event::Assign>, &call<Event::Step>};
+#if PY_VERSION_HEX >= 0x030C0000
+  PyFunction_SetVectorcall(target, calls.at(static_cast<size_t>(event)));
+#else
+  target->vectorcall = calls.at(static_cast<size_t>(event));
+#endif
+}
+
+void CallLog::open(const std::shared_ptr<CallLog>& log) {
+  auto& logs = logs_of_thread;
+  const auto is_over = [](auto& it) {
+    const auto old = it.lock();
+    return !old || !old->is_open;
+  };
+  logs.erase(std::remove_if(logs.begin(), logs.end(), is_over), logs.end());
+  logs.push_back(log);
+  log->noteCallers({});
+  log->on_compiled_code_ = at::addGlobalCallback(
+      at::RecordFunctionCallback(onRange).scopes({at::RecordScope::FUNCTION}));
+  log->is_open = true;
+  ++open_logs;
+  keepCallsVisible(true);
+}
+
+void CallLog::close() {
+  if (is_open.exchange(false)) {
+    at::removeCallback(on_compiled_code_);
+    keepCallsVisible(--open_logs != 0);
+  }
+}
+
+CallLog::~CallLog() {
+  close();
+}
+
+void CallLog::onOp(const Trace& at, std::optional<bool> training) {
+  if (PyThread_get_thread_ident() == thread_ && !training.has_value()) {
+    const std::lock_guard lock(mutex_);
+    for (const uintptr_t module : running_) {
+      traces_.emplace(module, at);
+    }
+    if (!running_.empty()) {
+      return;
+    }
+  }
+  const Gil gil;
+  const py::error_scope pending_error;
+  const uintptr_t module = is_open ? noteCallers(at) : 0;
+  if (module != 0 && training.has_value() &&
+      !assigned.contains(py::make_tuple(module, "training"))) {
+    flags.add(py::make_tuple(module, *training));
+    const std::lock_guard lock(mutex_);
+    traces_[module] = at;
+  }
+}
+
+// The frames also show a direct call of forward(), a call on another thread,
+// and one that began before the capture. Returns the innermost module.
+uintptr_t CallLog::noteCallers(const Trace& at) {
+  const auto callers = findCallers({kModuleCall, kModuleForward});
+  uintptr_t innermost = 0;
+  for (auto caller = callers.rbegin(); caller != callers.rend(); ++caller) {
+    if (isModule(caller->ptr())) {
+      innermost = idOf(*caller);
+      modules[py::int_(innermost)] = py::weakref(py::handle(*caller));
+      const std::lock_guard lock(mutex_);
+      if (at.owner) {
+        traces_.emplace(innermost, at);
+      }
+    }
+  }
+  return innermost;
+}
+
+void CallLog::onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> args) {
+  const py::handle self = args[0];
+  if (event == Event::Step) {
+    noteStep(self, starts);
+  } else if (event == Event::Assign && starts) {
+    // Only train() is passed no name.
+    const bool has_name = args.size() > 1 && PyUnicode_CheckExact(args[1]);
+    assigned.add(
+        py::make_tuple(
+            idOf(self), has_name ? py::str(args[1]) : py::str("training")));
+  } else if (event == Event::Call && starts && isModule(self.ptr())) {
+    if (running_.empty()) {
+      noteCallers({});
+    }
+    modules[py::int_(idOf(self))] = py::weakref(self);
+    const std::lock_guard lock(mutex_);
+    running_.push_back(idOf(self));
+  } else if (event == Event::Call && !running_.empty()) {
+    const std::lock_guard lock(mutex_);
+    running_.resize(running_.size() - (running_.back() == idOf(self)));
+  }
+}
+
+// A wrapper has no groups of its own, and the optimizer inside it steps too.
+void CallLog::noteStep(py::handle optimizer, bool starts) {
+  const py::int_ id(idOf(optimizer));
+  if (!isOptimizer(optimizer.ptr()) || steps.contains(id) == starts) {
+    return;
+  }
+  const py::object attributes = attributesOf(optimizer);
+  const py::object groups = lookUp(attributes, py::make_tuple("param_groups"));
+  if (!starts) {
+    steps[id][py::int_(-1)] = freeze(attributes);
+  } else if (PyList_Check(groups.ptr())) {
+    py::list have_gradients;
+    for (const py::handle group : groups) {
+      have_gradients.append(hasGradient(group));
+    }
+    const py::object now = freeze(attributes);
+    steps[id] = py::list(
+        py::make_tuple(py::weakref(optimizer), have_gradients, now, now));
+    const Trace trace = c10::cuda::liveness::captureTrace(/*with_cpp=*/false);
+    const std::lock_guard lock(mutex_);
+    traces_[idOf(optimizer)] = trace;
+  }
+}
+
+Trace CallLog::traceOf(uintptr_t owner) {
+  const std::lock_guard lock(mutex_);
+  const auto found = traces_.find(owner);
+  return found != traces_.end() ? found->second : Trace();
+}
+
+} // namespace torch::cuda::liveness

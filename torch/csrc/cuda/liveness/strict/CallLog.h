@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/record_function.h>
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/cuda/liveness/PythonHandler.h>
+
+#include <atomic>
+#include <mutex>
+
+namespace torch::cuda::liveness {
+
+using c10::cuda::liveness::Trace;
+
+enum class Event : uint8_t { Call, Assign, Step };
+
+// From now on, each call of this Python method is that event of its `self`. We
+// set the function's vectorcall, since Dynamo guards on PyTorch's global hooks
+// and on what a class holds, and would compile again inside the capture.
+void reportCallsOf(py::handle function, Event event);
+
+// What a strict capture was seen to do. Objects are known by their ids. It runs
+// none of the program's code. Create and destroy it with the GIL.
+class C10_HIDDEN CallLog : public OpListener {
+ public:
+  // It hears of the events on the calling thread until it is closed.
+  static void open(const std::shared_ptr<CallLog>& log);
+  void close();
+  ~CallLog() override;
+
+  void onOp(const Trace& at, std::optional<bool> training) override;
+  void onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> arguments);
+  // Where that module or optimizer ran. Empty if it ran no op.
+  Trace traceOf(uintptr_t owner);
+
+  // Weak references to the modules that were called, outermost first.
+  py::dict modules;
+  // Each module and flag, where it handed an op a flag that the step had not
+  // set.
+  py::set flags;
+  // Each module and name that the step assigned.
+  py::set assigned;
+  // For each optimizer: a weak reference, whether each group had a gradient,
+  // and its frozen attributes before its first step and after its last.
+  py::dict steps;
+  std::atomic<bool> is_open{false};
+  std::atomic<bool> ran_compiled_code{false};
+  // An event was lost, since host memory ran out.
+  std::atomic<bool> has_holes{false};
+
+ private:
+  uintptr_t noteCallers(const Trace& at);
+  void noteStep(py::handle optimizer, bool starts);
+
+  const unsigned long thread_ = PyThread_get_thread_ident();
+  at::CallbackHandle on_compiled_code_ = at::INVALID_CALLBACK_HANDLE;
+  // Guards all below. No Python runs under it.
+  std::mutex mutex_;
+  std::vector<uintptr_t> running_;
+  ska::flat_hash_map<uintptr_t, Trace> traces_;
+};
+
+} // namespace torch::cuda::liveness

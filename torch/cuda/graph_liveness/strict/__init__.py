@@ -1,0 +1,22 @@
+"""The layer that guards the modules and optimizers of a strict graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .. import _layers, _tracker
+from ._kinds import DIAGNOSES
+
+__all__: list[str] = []
+
+
+def _follow(tracker: _tracker.Tracker) -> Callable[[_tracker.Tracker], None] | None:
+    if not tracker.checker.is_strict():
+        return None
+    from ._capture import begin  # It needs torch.nn.
+
+    return begin(tracker)
+
+
+_tracker.followers.append(_follow)
+_layers.events_by_kind.update({it.kind: "Change" for it in DIAGNOSES})

@@ -1,0 +1,44 @@
+"""Opens the log of a strict capture, and makes guards from it at the end."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._tracker import Tracker
+from .._weak import WeakTable
+from ._guard import Guards, native
+from ._modules import guard_modules
+from ._optimizers import guard_optimizer
+
+# The values of Event, in CallLog.h.
+_CALL, _ASSIGN, _STEP = range(3)
+_SETTERS = "__setattr__", "add_module", "register_buffer", "register_parameter", "train"
+_followed: WeakTable[type, None] = WeakTable()
+
+
+def begin(tracker: Tracker) -> Callable[[Tracker], None]:
+    for event, names in (_CALL, ("__call__", "_call_impl")), (_ASSIGN, _SETTERS):
+        for name in names:
+            native().report_calls_of(getattr(torch.nn.Module, name), event)
+    classes: list[Any] = [torch.optim.Optimizer]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+        if cls not in _followed:
+            native().report_calls_of(inspect.unwrap(cls.step), _STEP)
+            _followed[cls] = None
+    return functools.partial(_end, native().open_log(tracker.handler))
+
+
+def _end(log: Any, tracker: Tracker) -> None:
+    log.close()
+    add_gap = tracker.checker.add_gap
+    guards = [*guard_modules(log, tracker.named_owners(), add_gap)]
+    guards += [it for step in log.steps.values() for it in guard_optimizer(log, *step)]
+    log.watch(Guards(guards), [(it.owner, it.path, it.then) for it in guards])
+    if log.ran_compiled_code():
+        add_gap("compiled-code", "changes to the modules that torch.compile has traced")
