@@ -353,12 +353,14 @@ class TestPrograms(LivenessTestCase):
 class TestPlantedChanges(StrictTestCase):
     """Each is quiet until the change. Then a replay finds it, and so does check_against()."""
 
+    gaps = ()
+
     def assertQuiet(self, graph, step):
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
             graph.check_against(step)
         self.assertReplays(graph)
-        self.assertEqual(graph.coverage_gaps(), [])
+        self.assertEqual([it.cause for it in graph.coverage_gaps()], [*self.gaps])
 
     def assertFound(self, graph, step, kind):
         for ask, expected in (
@@ -445,6 +447,7 @@ class TestPlantedChanges(StrictTestCase):
             nn.Linear(16, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 4)
         )
         compiled, x = torch.compile(model.cuda()), rand(4, 16)
+        self.gaps = ["compiled-code"]
         graph, step, optimizer = self.captured_training(
             model, lambda: compiled(x).float().square().mean()
         )

@@ -50,7 +50,7 @@ def counting(owner, method):
 
 def guarded_submodules():
     capture(rand(8).neg)  # The layer's modules are imported late.
-    return counting(strict._modules, "_likeness")
+    return counting(strict._modules, "likeness_of")
 
 
 def capture_each(work, inputs):

@@ -12,13 +12,13 @@ import torch
 from .._tracker import Tracker
 from .._weak import WeakTable
 from ._guard import Guards, native
-from ._modules import guard_modules
+from ._module_log import ModuleLog
 from ._optimizers import guard_optimizer
 
 # The values of Event, in CallLog.h.
 _CALL, _ASSIGN, _STEP = range(3)
 _SETTERS = "__setattr__", "add_module", "register_buffer", "register_parameter", "train"
-_followed: WeakTable[type, None] = WeakTable()
+_followed: WeakTable[object, None] = WeakTable()
 
 
 def begin(tracker: Tracker) -> Callable[[Tracker], None]:
@@ -28,17 +28,19 @@ def begin(tracker: Tracker) -> Callable[[Tracker], None]:
     classes: list[Any] = [torch.optim.Optimizer]
     for cls in classes:
         classes += type.__subclasses__(cls)
-        if cls not in _followed:
-            native().report_calls_of(inspect.unwrap(cls.step), _STEP)
-            _followed[cls] = None
+        if (step := cls.step) not in _followed:
+            native().report_calls_of(inspect.unwrap(step), _STEP)
+            _followed[step] = None
     return functools.partial(_end, native().open_log(tracker.handler))
 
 
 def _end(log: Any, tracker: Tracker) -> None:
     log.close()
-    add_gap = tracker.checker.add_gap
-    guards = [*guard_modules(log, tracker.named_owners(), add_gap)]
-    guards += [it for step in log.steps.values() for it in guard_optimizer(log, *step)]
-    log.watch(Guards(guards), [(it.owner, it.path, it.then) for it in guards])
-    if log.ran_compiled_code():
-        add_gap("compiled-code", "changes to the modules that torch.compile has traced")
+    if log.ran_compiled_code:
+        what = "changes to the modules that torch.compile has traced"
+        tracker.checker.add_gap("compiled-code", what)
+    seen = ModuleLog(log, tracker)
+    guards = [*seen.guard_flags(), *seen.guard_tensors(), *seen.guard_children()]
+    for step in log.steps.values():
+        guards += guard_optimizer(log, tracker.checker.made, *step)
+    log.set_guards(Guards(guards), [(it.owner, it.path, it.then) for it in guards])

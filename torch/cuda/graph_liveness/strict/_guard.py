@@ -9,12 +9,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from .. import _native
 from .._text import printable
 from .._weak import WeakTable
 from ._kinds import Diagnosis
 
-# With this layer's bindings, which GuardCheck.cpp lists.
+# With this layer's bindings, which GuardBindings.cpp lists.
 native: Callable[[], Any] = _native.native
 # A name, what completes it, and an input without which it no longer matters, or 0.
 Failure = tuple[Diagnosis, str, str, int]
@@ -43,6 +45,9 @@ class Guard:
 
 
 class Guards:
+    # The last question and its answer, which stands while the same values differ.
+    last: tuple[object, object] = None, None
+
     def __init__(self, guards: list[Guard]) -> None:
         self.all = guards
         _of_all_graphs[self] = None
@@ -55,9 +60,11 @@ class Guards:
                 continue
             if not guard.is_excusable or guard.key(now) not in _captured(generation):
                 for what, name, problem, at in guard.failures(owner, now):
-                    found += [
-                        (what, id(owner), printable(name), printable(problem), at)
-                    ]
+                    texts = map(printable, (name, problem))
+                    found.append((what, id(owner), *texts, at))
+        # A new list of the same layers could still change within.
+        if not any(isinstance(now, weakref.ref) for _, now in changes):
+            self.last = (changes, generation), found
         return found
 
 
@@ -69,6 +76,16 @@ def _captured(generation: int) -> set[object]:
     """A program may keep a graph for each mode or rate, and choose among them."""
     guards = (guard for it in _of_all_graphs.alive() for guard in it.all)
     return {it.key(it.then) for it in guards if it.is_excusable}
+
+
+def parts_of(value: Any, *path: str) -> list[tuple[tuple[str, ...], torch.Tensor]]:
+    """The tensors that hold its memory, as a subclass's inner ones do, with paths."""
+    if native().data_address(value):
+        return [(path, value)]
+    if not isinstance(value, torch.Tensor) or len(path) > 4:
+        return []
+    flatten = getattr(value, "__tensor_flatten__", lambda: [[*vars(value)]])
+    return [it for k in flatten()[0] for it in parts_of(getattr(value, k), *path, k)]
 
 
 def address_in(frozen: object) -> int:

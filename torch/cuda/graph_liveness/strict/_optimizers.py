@@ -5,33 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-
 from . import _kinds as kinds
-from ._guard import Failure, Guard, address_in, describe, native
-from ._modules import parts_of
+from ._guard import Failure, Guard, address_in, describe, native, parts_of
 
 # They choose among ways to compute the same step.
 _IMPLEMENTATION = {"capturable", "differentiable", "foreach", "fused"}
-_Frozen = dict[Any, Any]
 
 
 class _Setting(Guard):
     def failures(self, owner: Any, now: Any) -> Iterator[Failure]:
-        if self.path[-1] is None:
-            yield self.changed(kinds.GROUPS, now)
-        elif address := address_in(self.then):
-            yield self.changed(kinds.REPLACED_STATE, now, address)
-        elif describe(now) != "nan" or describe(self.then) != "nan":
-            yield self.changed(kinds.HYPERPARAMETER, now)
+        address = address_in(self.then)
+        what = kinds.REPLACED_STATE if address else kinds.HYPERPARAMETER
+        yield self.changed(what if self.path[-1] else kinds.GROUPS, now, address)
 
 
 class _State(Guard):
     is_excusable = False
     # By the name of each tensor, since nothing may refer to a parameter.
     addresses: dict[str, int]
+    # What was wrong with the capture itself.
+    faults: list[Failure]
 
     def failures(self, owner: Any, now: Any) -> Iterator[Failure]:
-        tensors = {name: it for name, _, _, it in _state_of(owner, owner.param_groups)}
+        yield from self.faults
+        tensors = {name: it for name, _, _, it in _state_of(owner)}
         for name, old in self.addresses.items():
             new = tensors.get(name)
             if old not in (native().data_address(it) for _, it in parts_of(new)):
@@ -40,26 +37,15 @@ class _State(Guard):
                 yield kinds.REPLACED_STATE, name, problem, old
 
 
-class _FaultsOfCapture(Guard):
-    """No value equals its `then`, so it is always asked."""
-
-    is_excusable = False
-    found: list[Failure]
-
-    def failures(self, owner: Any, now: Any) -> Iterator[Failure]:
-        yield from self.found
-
-
-def _state_of(optimizer: Any, groups: list[Any]) -> Iterator[tuple[str, int, Any, Any]]:
+def _state_of(optimizer: Any) -> Iterator[tuple[str, int, Any, Any]]:
     """Each entry's name, the id of its parameter, its key and its value."""
     states = {id(it): state for it, state in [*optimizer.state.items()]}
-    for g, group in enumerate(groups):
+    for g, group in enumerate(optimizer.param_groups):
         for p, parameter in enumerate(group["params"]):
             name = f"{type(optimizer).__name__}.param_groups[{g}].params[{p}]"
-            if isinstance(state := states.get(id(parameter)), dict):
-                yield from (
-                    (f"{name}.{k}", id(parameter), k, state[k]) for k in [*state]
-                )
+            state = states.get(id(parameter))
+            for key, value in [*state.items()] if isinstance(state, dict) else ():
+                yield f"{name}.{key}", id(parameter), key, value
 
 
 def _counted(name: str, old: Any, new: Any) -> list[Failure]:
@@ -72,8 +58,9 @@ def _counted(name: str, old: Any, new: Any) -> list[Failure]:
 
 
 def guard_optimizer(
-    log: Any, owner: Any, had_gradients: list[bool], before: _Frozen, after: _Frozen
+    log: Any, made: Any, owner: Any, had_gradients: Any, before: Any, after: Any
 ) -> Iterator[Guard]:
+    """The last four are an entry of the log's `steps`."""
     if (optimizer := owner()) is None:
         return
     kind, faults = type(optimizer).__name__, []
@@ -101,20 +88,19 @@ def guard_optimizer(
     yield _Setting(optimizer, f"len({kind}.param_groups)", ("param_groups", None), size)
     for key in (key for key in after if type(after[key]) is int):
         faults += _counted(f"{kind}.{key}", before.get(key), after[key])
-    state = _State(optimizer, "", ("state",), native().freeze(optimizer.state))
-    state.addresses = {}
-    for name, at, key, value in _state_of(optimizer, optimizer.param_groups):
+    addresses = {}
+    for name, at, key, value in _state_of(optimizer):
         old, new = (it["state"].get(at, {}).get(key) for it in (before, after))
         parts = [it for _, it in parts_of(value)]
         if used := [it for it in parts if log.first_use(it)]:
-            state.addresses[name] = native().data_address(used[0])
-        elif old is None and any(map(log.made, parts)):
+            addresses[name] = native().data_address(used[0])
+        elif old is None and any(map(made, parts)):
             problem = "was first created in the capture, so each replay resets it"
             faults.append((kinds.NEW_STATE, name, problem, 0))
         elif counts.get(at):
             faults += _counted(name, old, new)
+    # No value equals NaN, so a guard with faults is always asked.
+    then = float("nan") if faults else native().freeze(optimizer.state)
+    state = _State(optimizer, "", ("state",), then)
+    state.addresses, state.faults = addresses, faults
     yield state
-    if faults:
-        guard = _FaultsOfCapture(optimizer, "", (), object())
-        guard.found = faults
-        yield guard

@@ -61,19 +61,14 @@ std::unique_ptr<at::ObserverContext> onRange(const at::RecordFunction& range) {
   return nullptr;
 }
 
-bool hasGradient(py::handle group) {
-  const py::object parameters = lookUp(group, py::make_tuple("params"));
-  return PyList_Check(parameters.ptr()) &&
-      std::any_of(parameters.begin(), parameters.end(), [](py::handle it) {
-           return isTensor(it.ptr()) &&
-               THPVariable_Unpack(it.ptr()).is_leaf() &&
-               THPVariable_Unpack(it.ptr()).grad().defined();
-         });
+bool hasGradient(py::handle value) {
+  return isTensor(value.ptr()) && THPVariable_Unpack(value.ptr()).is_leaf() &&
+      THPVariable_Unpack(value.ptr()).grad().defined();
 }
 
 } // namespace
 
-void reportCallsOf(py::handle function, Event event) {
+void reportCallsOf(py::handle function, uint8_t event) {
   if (!PyFunction_Check(function.ptr())) {
     return;
   }
@@ -82,20 +77,17 @@ void reportCallsOf(py::handle function, Event event) {
   const std::array calls{
       &call<Event::Call>, &call<Event::Assign>, &call<Event::Step>};
 #if PY_VERSION_HEX >= 0x030C0000
-  PyFunction_SetVectorcall(target, calls.at(static_cast<size_t>(event)));
+  PyFunction_SetVectorcall(target, calls.at(event));
 #else
-  target->vectorcall = calls.at(static_cast<size_t>(event));
+  target->vectorcall = calls.at(event);
 #endif
 }
 
 void CallLog::open(const std::shared_ptr<CallLog>& log) {
-  auto& logs = logs_of_thread;
-  const auto is_over = [](auto& it) {
-    const auto old = it.lock();
-    return !old || !old->is_open;
-  };
-  logs.erase(std::remove_if(logs.begin(), logs.end(), is_over), logs.end());
-  logs.push_back(log);
+  if (open_logs == 0) {
+    logs_of_thread.clear();
+  }
+  logs_of_thread.push_back(log);
   log->noteCallers({});
   log->on_compiled_code_ = at::addGlobalCallback(
       at::RecordFunctionCallback(onRange).scopes({at::RecordScope::FUNCTION}));
@@ -130,7 +122,7 @@ void CallLog::onOp(const Trace& at, std::optional<bool> training) {
   const uintptr_t module = is_open ? noteCallers(at) : 0;
   if (module != 0 && training.has_value() &&
       !assigned.contains(py::make_tuple(module, "training"))) {
-    flags.add(py::make_tuple(module, *training));
+    flags[py::make_tuple(module, *training)] = py::none();
     const std::lock_guard lock(mutex_);
     traces_[module] = at;
   }
@@ -190,7 +182,8 @@ void CallLog::noteStep(py::handle optimizer, bool starts) {
   } else if (PyList_Check(groups.ptr())) {
     py::list have_gradients;
     for (const py::handle group : groups) {
-      have_gradients.append(hasGradient(group));
+      const py::list all(lookUp(group, py::make_tuple("params")));
+      have_gradients.append(std::any_of(all.begin(), all.end(), hasGradient));
     }
     const py::object now = freeze(attributes);
     steps[id] = py::list(
@@ -201,10 +194,10 @@ void CallLog::noteStep(py::handle optimizer, bool starts) {
   }
 }
 
-Trace CallLog::traceOf(uintptr_t owner) {
+std::optional<Trace> CallLog::traceOf(uintptr_t owner) {
   const std::lock_guard lock(mutex_);
   const auto found = traces_.find(owner);
-  return found != traces_.end() ? found->second : Trace();
+  return found != traces_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 } // namespace torch::cuda::liveness

@@ -13,10 +13,10 @@ using c10::cuda::liveness::Trace;
 
 enum class Event : uint8_t { Call, Assign, Step };
 
-// From now on, each call of this Python method is that event of its `self`. We
+// From now on, each call of this Python method is that Event of its `self`. We
 // set the function's vectorcall, since Dynamo guards on PyTorch's global hooks
 // and on what a class holds, and would compile again inside the capture.
-void reportCallsOf(py::handle function, Event event);
+void reportCallsOf(py::handle function, uint8_t event);
 
 // What a strict capture was seen to do. Objects are known by their ids. It runs
 // none of the program's code. Create and destroy it with the GIL.
@@ -30,20 +30,19 @@ class C10_HIDDEN CallLog : public OpListener {
   void onOp(const Trace& at, std::optional<bool> training) override;
   void onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> arguments);
   // Where that module or optimizer ran. Empty if it ran no op.
-  Trace traceOf(uintptr_t owner);
+  std::optional<Trace> traceOf(uintptr_t owner);
 
   // Weak references to the modules that were called, outermost first.
   py::dict modules;
-  // Each module and flag, where it handed an op a flag that the step had not
-  // set.
-  py::set flags;
+  // Its keys are each module and flag that an op got before the step set it.
+  py::dict flags;
   // Each module and name that the step assigned.
   py::set assigned;
   // For each optimizer: a weak reference, whether each group had a gradient,
   // and its frozen attributes before its first step and after its last.
   py::dict steps;
   std::atomic<bool> is_open{false};
-  std::atomic<bool> ran_compiled_code{false};
+  bool ran_compiled_code = false;
   // An event was lost, since host memory ran out.
   std::atomic<bool> has_holes{false};
 

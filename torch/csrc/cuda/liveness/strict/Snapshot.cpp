@@ -65,6 +65,9 @@ py::object lookUp(py::handle object, const py::tuple& path) {
 
 py::object freeze(py::handle value, int depth) {
   PyObject* object = value.ptr();
+  if (isTensor(object) && dataAddress(value) == 0 && depth < kMaxDepth) {
+    return py::make_tuple(idOf(value), freeze(attributesOf(value), depth + 1));
+  }
   if (isTensor(object)) {
     return freezeTensor(THPVariable_Unpack(object));
   }
@@ -90,10 +93,6 @@ py::object freeze(py::handle value, int depth) {
   const bool is_number = PyNumber_Check(object) && !PySequence_Check(object);
   const bool stays = is_number || PyUnicode_Check(object) || value.is_none();
   return py::reinterpret_borrow<py::object>(stays ? object : Py_Ellipsis);
-}
-
-bool isSame(py::handle one, py::handle other) {
-  return one.is(other) || (!PyWeakref_CheckRef(one.ptr()) && one.equal(other));
 }
 
 } // namespace torch::cuda::liveness

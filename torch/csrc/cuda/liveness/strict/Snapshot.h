@@ -14,11 +14,9 @@ py::object lookUp(py::handle object, const py::tuple& path);
 
 // What a graph can have kept of a value. Numbers and strings stay as they are,
 // a module becomes a weak reference, a list a tuple, a CPU tensor with one
-// element its number, and any other tensor the bytes of its address. In a dict,
-// a key that is no string becomes its id. All else becomes Ellipsis.
+// element its number, a wrapper its id and attributes, and any other tensor the
+// bytes of its address. In a dict, a key that is no string becomes its id. All
+// else becomes Ellipsis.
 py::object freeze(py::handle value, int depth = 0);
-
-// For frozen values. Modules are compared by identity.
-bool isSame(py::handle one, py::handle other);
 
 } // namespace torch::cuda::liveness

@@ -1,0 +1,90 @@
+#include <torch/csrc/cuda/liveness/Layers.h>
+#include <torch/csrc/cuda/liveness/Modules.h>
+#include <torch/csrc/cuda/liveness/PythonStack.h>
+#include <torch/csrc/cuda/liveness/strict/GuardedGraph.h>
+#include <torch/csrc/cuda/liveness/strict/Snapshot.h>
+
+// What torch.cuda.graph_liveness.strict makes its guards with.
+namespace torch::cuda::liveness {
+namespace {
+
+// The first address in the tensor at which the graph uses an input, or 0.
+Address firstUse(const GuardedGraph& graph, const at::Tensor& tensor) {
+  const Address start = dataAddress(tensor);
+  const auto at = std::lower_bound(graph.used.begin(), graph.used.end(), start);
+  const bool may_hold = start != 0 && at != graph.used.end();
+  return may_hold && *at - start < tensor.nbytes() ? *at : 0;
+}
+
+// Python must look into a wrapper, and tell of a sparse tensor.
+bool mayBeUsed(const GuardedGraph& graph, const at::Tensor& tensor) {
+  return firstUse(graph, tensor) != 0 || !tensor.has_storage() ||
+      tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+// Appends (module, registry, key, value) for each tensor that may be used, and
+// for each child that was called or leads to either. Inner ones come first.
+py::list findParts(const GuardedGraph& graph, const py::list& roots) {
+  py::list parts;
+  ska::flat_hash_map<PyObject*, bool> matters;
+  const Registries& in = Registries::get();
+  const std::function<bool(py::handle)> visit = [&](py::handle module) {
+    if (!isModule(module.ptr()) || !matters.emplace(module.ptr(), 0).second) {
+      return matters[module.ptr()];
+    }
+    bool found = graph.modules.contains(py::int_(idOf(module)));
+    for (auto where : {in.parameters, in.buffers, in.attributes, in.modules}) {
+      forEachItem(module, where, [&](py::handle key, py::handle value) {
+        if (isTensor(value.ptr())
+                ? mayBeUsed(graph, THPVariable_Unpack(value.ptr()))
+                : where.is(in.modules) && visit(value)) {
+          parts.append(py::make_tuple(module, where, key, value));
+          found = true;
+        }
+      });
+    }
+    return matters[module.ptr()] = found;
+  };
+  std::for_each(roots.begin(), roots.end(), visit);
+  return parts;
+}
+
+void setGuards(GuardedGraph& graph, py::object guards, py::handle snapshot) {
+  graph.snapshot = snapshot.cast<decltype(graph.snapshot)>();
+  graph.guards = std::move(guards);
+  graph.modules.clear();
+  graph.assigned.clear();
+  graph.steps.clear();
+  ++GuardedGraph::generation;
+  graph.has_guards = true;
+}
+
+std::shared_ptr<GuardedGraph> openLog(PythonHandler& handler) {
+  std::shared_ptr<GuardedGraph> log(new GuardedGraph(), [](GuardedGraph* it) {
+    destroyWithGil(std::unique_ptr<GuardedGraph>(it));
+  });
+  CallLog::open(log);
+  handler.listener = log;
+  return log;
+}
+
+const Layer kGuardBindings([](py::module& module) {
+  using Log = GuardedGraph;
+  py::class_<Log, std::shared_ptr<Log>>(module, "Log", py::module_local())
+      .def_readonly("modules", &Log::modules)
+      .def_readonly("flags", &Log::flags)
+      .def_readonly("assigned", &Log::assigned)
+      .def_readonly("steps", &Log::steps)
+      .def_readonly("ran_compiled_code", &Log::ran_compiled_code)
+      .def("close", &Log::close)
+      .def("first_use", &firstUse)
+      .def("find_parts", &findParts)
+      .def("set_guards", &setGuards);
+  module.def("open_log", &openLog);
+  module.def("report_calls_of", &reportCallsOf);
+  module.def("look_up", &lookUp);
+  module.def("freeze", &freeze, py::arg("value"), py::arg("depth") = 0);
+});
+
+} // namespace
+} // namespace torch::cuda::liveness
