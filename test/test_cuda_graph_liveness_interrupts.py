@@ -3,6 +3,7 @@
 """A signal handler or a finalizer can run at any point of the checker's Python."""
 
 import contextlib
+import inspect
 import itertools
 import sys
 import time
@@ -28,11 +29,11 @@ def at_call(number, action):
     def hook(frame, event, _):
         code = frame.f_code
         # Python drops what is raised as it closes a generator, and has no signal there.
-        is_function = event == "call" and not code.co_flags & 0x20
-        if is_function and code.co_filename.startswith(package):
-            if next(calls) == number:
-                fired.append(code.co_name)
-                action()
+        is_function = event == "call" and not code.co_flags & inspect.CO_GENERATOR
+        is_ours = is_function and code.co_filename.startswith(package)
+        if is_ours and next(calls) == number:
+            fired.append(code.co_name)
+            action()
 
     sys.setprofile(hook)
     try:

@@ -1,5 +1,4 @@
 # Owner(s): ["module: cuda graphs"]
-# ruff: noqa: B023
 """The guards follow what a capture did, however its code was written, and say where they cannot."""
 
 import copy

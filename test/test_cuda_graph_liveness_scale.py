@@ -286,6 +286,49 @@ class TestPieceOfALongList(StrictTestCase):
         self.assertFinds(graph, "replaced-submodule")
 
 
+class Wide(nn.Module):
+    def __init__(self, attributes):
+        super().__init__()
+        self.drop = nn.Dropout()
+        for number in range(attributes):
+            setattr(self, f"setting{number}", number)
+            setattr(self, f"tensor{number}", rand(8))
+
+    def forward(self, x):
+        tensors = [it for it in vars(self).values() if isinstance(it, torch.Tensor)]
+        return self.drop(sum(tensors, x))
+
+
+@needs_cuda
+class TestGrowth(StrictTestCase):
+    def calls_of_check_all(self, graphs, attributes):
+        model, x = Wide(attributes), rand(8)
+        held = capture_each(model, [x] * graphs)
+        old = dict(vars(model.eval()))
+        vars(model).update({f"tensor{it}": rand(8) for it in range(attributes)})
+        check_all = torch.cuda.graph_liveness.check_all
+        error = torch.cuda.CUDAGraphInputError
+        return python_calls(lambda: self.assertRaises(error, check_all))
+
+    def test_check_all_is_linear(self):
+        few = self.calls_of_check_all(10, 10)
+        self.assertLess(self.calls_of_check_all(100, 10), 11 * few)
+        self.assertLess(self.calls_of_check_all(10, 100), 11 * few)
+
+    def test_captures_leave_no_object_behind(self):
+        model, x = nn.Sequential(nn.PReLU(), nn.Dropout()).cuda(), rand(8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def blocks_after(count):
+            for _ in range(count):
+                capture(lambda: (model(x).sum().backward(), optimizer.step()))
+            gc.collect()
+            return sys.getallocatedblocks()
+
+        before = blocks_after(100)
+        self.assertLess(blocks_after(300) - before, 100)
+
+
 @needs_cuda
 @needs("triton")
 class TestOwnerSearch(LivenessTestCase):

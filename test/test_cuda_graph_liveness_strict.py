@@ -98,6 +98,15 @@ class TestReboundParameter(StrictTestCase):
         twin.weight = nn.Parameter(rand(8, 8))
         self.assertReplays(graph)
 
+    def test_one_of_two_called_modules_unties(self):
+        model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).cuda(), rand(8)
+        old = model[1].weight = model[0].weight
+        graph, _ = capture(lambda: model(x))
+        model[0].weight = nn.Parameter(rand(8, 8))
+        self.assertReplays(graph)
+        model[1].weight = model[0].weight
+        self.assertFinds(graph, "rebound-parameter")
+
     def test_a_module_that_was_not_called_counts_if_it_is_named(self):
         layer = nn.Linear(8, 8).cuda().requires_grad_(False)
         unnamed, _ = capture(layer.bias.neg)

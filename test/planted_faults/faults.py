@@ -44,8 +44,7 @@ FAULTS = [
     Fault("workspaces-are-unknown", CAPTURE + "Workspaces.cpp", "found.push_back(*block);", "", KERNELS),
     Fault("any-pool-is-the-graphs-own", CAPTURE + "OwnPool.h", "segment->pool != pool_", "false", MEMORY),
     # Each strict check.
-    Fault("tied-tensor-counts-as-rebound", BINDINGS + "ReboundParameterCheck.cpp", "++sharers_[start];",
-          "sharers_[start] = 1;", STRICT),
+    Fault("tied-tensor-counts-as-rebound", PYTHON + "strict/_modules.py", "(self, *self.ties)", "[self]", STRICT),
     Fault("read-gradients-count-as-dropped", CHECKS + "DroppedGradientCheck.cpp", "if (isAnyRead())", "if (false)",
           STRICT),
     Fault("unmapped-host-memory-passes", CHECKS + "PageableMemoryCheck.cpp", "errno == ENOMEM", "errno == EINVAL",
@@ -61,13 +60,13 @@ FAULTS = [
           "return false &&", STREAMS),
     Fault("edges-order-nothing", CHECKS + "BranchRaceCheck.cpp", " && order.mayOverlap(old->node, first.node)", "",
           STREAMS),
-    Fault("floats-are-not-watched", BINDINGS + "ValueWatcher.cpp", "std::hash<double>()(PyFloat_AS_DOUBLE(value))", "1",
+    Fault("values-are-not-compared", BINDINGS + "strict/GuardCheck.cpp", "!now.equal(then)", "false",
           GUARDS),
     Fault("real-numbers-are-not-compared", CAPTURE + "Transcript.cpp", "bit_cast<uint64_t>(real)", "0", COMPARE),
     # What is kept from one capture to the next.
-    Fault("new-modules-are-not-sought", PYTHON + "_module_index.py", "(counts, len(self._known)) == self._census",
-          "self._census", SCALE),
-    Fault("dead-tensors-keep-their-names", PYTHON + "_names.py", "old.names.keys().isdisjoint(new) and ", "", SCALE),
+    Fault("named-modules-are-not-guarded", PYTHON + "strict/_module_log.py", ", *tracker.named_owners()", "", SCALE),
+    Fault("dead-tensors-keep-their-names", PYTHON + "_names.py", " and not graph.addresses_born_after(old.made)", "",
+          SCALE),
     # The replay.
     Fault("replay-never-raises", PYTHON + "_reporter.py", "if raises:", "if False:", DEBUG),
     Fault("replay-never-asks", ATEN + "GraphChecker.h", " || inputs_->hasNewDeaths()", "", DEBUG),

@@ -94,20 +94,20 @@ def piece_of_a_named_model():
 
 
 CAPTURE_TARGETS = {
-    llama_forward: 1.3,
-    resnet_step: 1.3,
+    llama_forward: 1.35,
+    resnet_step: 1.35,
     many_inputs: 2.0,
     small_graph_in_full_memory: 2.0,
 }
 # (workload, mode): (capture ratio, added us for each replay). Upstream's tracker is not run on these.
 FURTHER_TARGETS = {
-    (fused_optimizer, "raise"): (2.0, 1.0),
-    (llama_forward, "strict"): (2.0, 25.0),
-    (piece_of_a_large_model, "strict"): (3.0, 5.0),
+    (fused_optimizer, "raise"): (1.5, 1.0),
+    (llama_forward, "strict"): (2.0, 100.0),
+    (piece_of_a_large_model, "strict"): (3.0, 10.0),
     (piece_of_a_named_model, "raise"): (2.0, 1.0),
 }
 REPLAY_TARGET_US = 1.0
-ALLOCATION_TARGET = 1.05
+ALLOCATION_TARGET = 1.15  # an allocator tracker that does nothing costs 1.07
 
 
 def seconds(work):

@@ -69,6 +69,13 @@ class TestScenarios(LivenessTestCase):
         match = "^(?!(ok|fresh)_learning_rate)" * SIMULATED
         self.assertScores(mode, match, caught, quiet - SIMULATED, files=["stale.py"])
 
+    @needs("cuda.bindings")
+    def test_faults(self):
+        done = subprocess.run(
+            [sys.executable, "faults.py"], cwd=FOLDER, capture_output=True, text=True
+        )
+        self.assertEqual(done.stdout.strip(), "right on 17 of 17", done.stderr)
+
     @needs_cupy
     @parametrize("mode,caught", [("default", 3), ("strict", 5)])
     def test_scores_with_other_libraries(self, mode, caught):

@@ -176,13 +176,13 @@ void CallLog::noteStep(py::handle optimizer, bool starts) {
     return;
   }
   const py::object attributes = attributesOf(optimizer);
-  const py::object groups = lookUp(attributes, py::make_tuple("param_groups"));
+  const py::object groups = lookUp(attributes, {py::str("param_groups")});
   if (!starts) {
     steps[id][py::int_(-1)] = freeze(attributes);
   } else if (PyList_Check(groups.ptr())) {
     py::list have_gradients;
     for (const py::handle group : groups) {
-      const py::list all(lookUp(group, py::make_tuple("params")));
+      const py::list all(lookUp(group, {py::str("params")}));
       have_gradients.append(std::any_of(all.begin(), all.end(), hasGradient));
     }
     const py::object now = freeze(attributes);

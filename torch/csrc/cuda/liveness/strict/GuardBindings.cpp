@@ -2,7 +2,6 @@
 #include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 #include <torch/csrc/cuda/liveness/strict/GuardedGraph.h>
-#include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 
 // What torch.cuda.graph_liveness.strict makes its guards with.
 namespace torch::cuda::liveness {

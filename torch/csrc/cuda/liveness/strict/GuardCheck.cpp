@@ -4,7 +4,6 @@
 #include <torch/csrc/cuda/liveness/Layers.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 #include <torch/csrc/cuda/liveness/strict/GuardedGraph.h>
-#include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 #include <torch/csrc/utils/pythoncapi_compat.h>
 
 // The guards on modules and optimizers, which torch.cuda.graph_liveness.strict

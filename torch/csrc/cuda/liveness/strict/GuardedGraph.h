@@ -1,6 +1,7 @@
 #pragma once
 
 #include <torch/csrc/cuda/liveness/strict/CallLog.h>
+#include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 
 namespace torch::cuda::liveness {
 
@@ -15,7 +16,7 @@ struct C10_HIDDEN GuardedGraph : CallLog {
   // The addresses at which the graph uses its inputs, in order.
   std::vector<c10::cuda::liveness::Address> used;
   // For each guard: a weak reference, a path from it, and the frozen value.
-  std::vector<std::tuple<py::object, py::tuple, py::object>> snapshot;
+  std::vector<std::tuple<py::object, Path, py::object>> snapshot;
   py::object guards;
   std::atomic<bool> has_guards{false};
 };

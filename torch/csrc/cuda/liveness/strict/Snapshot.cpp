@@ -55,9 +55,9 @@ py::object attributesOf(py::handle object) {
   return orNone(PyObject_GenericGetDict(object.ptr(), nullptr));
 }
 
-py::object lookUp(py::handle object, const py::tuple& path) {
+py::object lookUp(py::handle object, const Path& path) {
   auto value = py::reinterpret_borrow<py::object>(object);
-  for (const py::handle key : path) {
+  for (const py::object& key : path) {
     value = partOf(value.ptr(), key.ptr());
   }
   return value;

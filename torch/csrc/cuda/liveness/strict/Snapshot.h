@@ -8,9 +8,10 @@ namespace torch::cuda::liveness {
 // The object's __dict__.
 py::object attributesOf(py::handle object);
 
+using Path = std::vector<py::object>;
 // Follows attributes, keys and positions. The key None gives a list's length.
 // Where the path ends early, the result is None.
-py::object lookUp(py::handle object, const py::tuple& path);
+py::object lookUp(py::handle object, const Path& path);
 
 // What a graph can have kept of a value. Numbers and strings stay as they are,
 // a module becomes a weak reference, a list a tuple, a CPU tensor with one
