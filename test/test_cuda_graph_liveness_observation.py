@@ -282,6 +282,7 @@ class Counting(torch.optim.Optimizer):
         notes = {
             "group": self.param_groups[0],
             "state": self.state[parameter],
+            "whole_state": self.state,
             "attribute": vars(self),
         }[self.place]
         notes["count"] = notes.get("count", 0) + 1
@@ -291,7 +292,7 @@ class Counting(torch.optim.Optimizer):
 @needs_cuda
 @instantiate_parametrized_tests
 class TestSteps(StrictTestCase):
-    @parametrize("place", ["group", "state", "attribute"])
+    @parametrize("place", ["group", "state", "whole_state", "attribute"])
     @parametrize("warmups", [0, 2])
     def test_a_count_on_the_host(self, place, warmups):
         optimizer = Counting(place)
@@ -329,6 +330,20 @@ class TestSteps(StrictTestCase):
         parameter = weight()
         optimizer = Fused([parameter], {"lr": 0.5})
         graph, _ = capture(lambda: (parameter.detach().neg_(), optimizer.step()))
+        optimizer.param_groups[0]["lr"] = 0.25
+        self.assertFinds(graph, "changed-hyperparameter")
+
+    def test_a_wrapper_with_no_state_of_its_own(self):
+        class Wrapper(torch.optim.Optimizer):
+            def __init__(self, inner):
+                self.inner, self.param_groups = inner, inner.param_groups
+
+            def step(self):
+                self.inner.step()
+
+        optimizer = Wrapper(torch.optim.SGD([weight()], 0.5))
+        graph, _ = capture(optimizer.step)
+        self.assertEqual(causes(graph), [])
         optimizer.param_groups[0]["lr"] = 0.25
         self.assertFinds(graph, "changed-hyperparameter")
 

@@ -323,6 +323,8 @@ class TestGrowth(StrictTestCase):
             for _ in range(count):
                 capture(lambda: (model(x).sum().backward(), optimizer.step()))
             gc.collect()
+            # It keeps up to 4,096 names that attributes were looked up by.
+            (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             return sys.getallocatedblocks()
 
         before = blocks_after(100)

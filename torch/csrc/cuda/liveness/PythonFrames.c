@@ -1,7 +1,7 @@
 #define Py_BUILD_CORE_MODULE
 #include <torch/csrc/cuda/liveness/PythonFrames.h>
 
-#if PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
+#if PY_VERSION_HEX >= 0x03100000 || defined(Py_GIL_DISABLED)
 
 // The frame layout of a newer Python is not known, and a free-threaded one lets
 // only an attached thread read its frames. Reports then have no Python stacks.

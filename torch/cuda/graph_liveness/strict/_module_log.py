@@ -12,9 +12,6 @@ from .._tracker import Tracker
 from . import _modules as guards
 from ._guard import Guard, native, parts_of
 
-# A module, the name of one of its registries, a key and a value.
-_Part = tuple[Module, str, str, Any]
-
 
 class ModuleLog:
     def __init__(self, log: Any, tracker: Tracker) -> None:
@@ -22,8 +19,8 @@ class ModuleLog:
         self.called = {key: reference() for key, reference in log.modules.items()}
         self.in_graph = {*self.called}
         parts = log.find_parts([*self.called.values(), *tracker.named_owners()])
-        self.children: list[_Part] = [it for it in parts if it[1] == "_modules"]
-        self.tensors: list[_Part] = [it for it in parts if it[1] != "_modules"]
+        self.children = [it for it in parts if it[1] == "_modules"]
+        self.tensors = [it for it in parts if it[1] != "_modules"]
         self.names: dict[int, str] = {}
         self.parents: dict[int, set[int]] = {}
         for parent, _, key, child in reversed(self.children):

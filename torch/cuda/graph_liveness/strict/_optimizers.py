@@ -61,7 +61,7 @@ def guard_optimizer(
     log: Any, made: Any, owner: Any, had_gradients: Any, before: Any, after: Any
 ) -> Iterator[Guard]:
     """The last four are an entry of the log's `steps`."""
-    if (optimizer := owner()) is None:
+    if (optimizer := owner()) is None or not isinstance(before.get("state"), dict):
         return
     kind, faults = type(optimizer).__name__, []
     # Schedulers and programs keep notes of their own in a group.
@@ -88,6 +88,8 @@ def guard_optimizer(
     yield _Setting(optimizer, f"len({kind}.param_groups)", ("param_groups", None), size)
     for key in (key for key in after if type(after[key]) is int):
         faults += _counted(f"{kind}.{key}", before.get(key), after[key])
+    for key, new in after["state"].items():
+        faults += _counted(f"{kind}.state[{key!r}]", before["state"].get(key), new)
     addresses = {}
     for name, at, key, value in _state_of(optimizer):
         old, new = (it["state"].get(at, {}).get(key) for it in (before, after))

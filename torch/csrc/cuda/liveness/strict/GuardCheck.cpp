@@ -59,6 +59,7 @@ class GuardCheck final : public Check {
 
   void collect(Question /*question*/, std::vector<Finding>& findings) override {
     const Gil gil;
+    graph_->close(); // Ctrl-C may have kept Python from doing so.
     std::exception_ptr interrupt;
     const auto ask = [&] {
       TORCH_CHECK(graph_->has_guards, "the capture's end was cut short");

@@ -88,7 +88,7 @@ py::object freeze(py::handle value, int depth) {
       items[PyUnicode_Check(key.ptr()) ? key : py::handle(id)] =
           freeze(item, depth + 1);
     });
-    return std::move(items);
+    return py::object(std::move(items));
   }
   const bool is_number = PyNumber_Check(object) && !PySequence_Check(object);
   const bool stays = is_number || PyUnicode_Check(object) || value.is_none();
