@@ -1,6 +1,7 @@
 # Owner(s): ["module: cuda graphs"]
 """`pytest --cuda-graph-liveness`, run on small suites in child processes."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -39,6 +40,10 @@ SUITE = """
 def test_healthy(): replay(is_dead=False)
 def test_raised(): replay()
 def test_swallowed(): swallow()
+
+def test_caught():
+    with pytest.raises(RuntimeError):
+        replay()
 
 def test_thread():
     thread = threading.Thread(target=swallow)
@@ -100,6 +105,7 @@ OUTCOMES = {
     "healthy": ("passed", ""),
     "raised": ("failure", DEAD),
     "swallowed": ("failure", DEAD),
+    "caught": ("failure", DEAD + r".*cuda_graph_liveness\(expect='dead-input'\)"),
     "thread": ("failure", DEAD),
     "then_skipped": ("failure", DEAD),
     "then_failed": ("failure", "assert False"),
@@ -122,7 +128,7 @@ OUTCOMES = {
 
 
 class TestPytestPlugin(TestCase):
-    def run_pytest(self, source, *flags):
+    def run_pytest(self, source, *flags, start=("-m", "pytest")):
         """Returns the process, and each test's outcome and text."""
         environment = {
             name: value
@@ -133,7 +139,7 @@ class TestPytestPlugin(TestCase):
             Path(folder, "test_it.py").write_text(source)
             options = ["--strict-markers", "--junitxml=out.xml", *LOAD, *flags]
             done = subprocess.run(
-                [sys.executable, "-m", "pytest", *options, "test_it.py"],
+                [sys.executable, *start, *options, "test_it.py"],
                 cwd=folder,
                 env=environment,
                 stdout=subprocess.PIPE,
@@ -162,8 +168,8 @@ class TestPytestPlugin(TestCase):
         # Only the test that failed for another reason needs the report added.
         self.assertEqual(done.stdout.count("- CUDA graph liveness -"), 1, done.stdout)
         self.assertIn(
-            "Graphs: 18 checked, 0 unchecked, 0 with coverage gaps.\n"
-            "Findings: 14 dead-input.\n",
+            "Graphs: 19 checked, 0 unchecked, 0 with coverage gaps.\n"
+            "Findings: 15 dead-input.\n",
             done.stdout,
         )
 
@@ -186,6 +192,45 @@ class TestPytestPlugin(TestCase):
     def test_xdist(self):
         self.check_suite("-n2")
         self.check_outside_tests("-n1")
+
+    @needs_cuda
+    def test_fail_on_gaps(self):
+        source = HELPERS + (
+            "def test_a():\n"
+            "    x, graph = torch.empty(8, device='cuda'), torch.cuda.CUDAGraph()\n"
+            "    with torch.cuda.graph(graph):\n"
+            "        x.clone()\n"
+            "    graph.check_results(lambda: None, ())\n"
+        )
+        done, outcomes = self.run_pytest(source, f"{FLAG}-fail-on=no-graphs")
+        self.assertEqual(done.returncode, 0, done.stdout)
+        workers = ["-n1"] * bool(importlib.util.find_spec("xdist"))
+        done, outcomes = self.run_pytest(source, f"{FLAG}-fail-on=gaps", *workers)
+        self.assertEqual((done.returncode, outcomes), (1, {"a": ("passed", "")}))
+        self.assertIn("1 graph(s) had coverage gaps, which fails the run.", done.stdout)
+
+    def test_fail_on_no_graphs(self):
+        flags = f"{FLAG}-fail-on=no-graphs", f"{FLAG}-fail-on=gaps"
+        done, outcomes = self.run_pytest("def test_a(): pass", *flags)
+        self.assertEqual((done.returncode, outcomes), (1, {"a": ("passed", "")}))
+        self.assertIn("none.\nNo graph was checked, which fails the run.", done.stdout)
+        self.assertNotIn("had coverage gaps", done.stdout)
+
+    def test_without_the_names_that_pytest_6_lacks(self):
+        start = (
+            "import sys, pytest\n"
+            "del pytest.Parser, pytest.Config, pytest.MonkeyPatch\n"
+            "del pytest.TestReport, pytest.CallInfo\n"
+            "sys.exit(pytest.main())\n"
+        )
+        # Other plugins may need those names.
+        plugin = "torch_graph_liveness.pytest_plugin"
+        only_ours = ["--disable-plugin-autoload", *["-p", plugin] * IS_ADDON]
+        for flags in (only_ours, [*only_ours, FLAG]):
+            done, outcomes = self.run_pytest(
+                "def test_a(): pass", *flags, start=("-c", start)
+            )
+            self.assertEqual((done.returncode, outcomes), (0, {"a": ("passed", "")}))
 
     def test_strict_with_no_graph(self):
         source = HELPERS + (

@@ -47,6 +47,15 @@ def _format(findings: Sequence[Finding]) -> str:
     return "\n\n".join(map(format_report, calls.values()))
 
 
+def _advise_marker(findings: Sequence[Finding]) -> str:
+    kinds = [*dict.fromkeys(each.kind for each in findings)]
+    return (
+        "\n\nA finding fails its test even if the error was caught. If the test means "
+        "to cause it, as with pytest.raises, mark the test with "
+        f"@pytest.mark.{_NAME}(expect={kinds if kinds[1:] else kinds[0]!r})."
+    )
+
+
 def _fail(report: pytest.TestReport, text: str) -> None:
     if report.failed or (report.skipped and hasattr(report, "wasxfail")):
         report.sections.append(("CUDA graph liveness", text))
@@ -58,14 +67,15 @@ def _fail(report: pytest.TestReport, text: str) -> None:
 class Run:
     """A plugin. Under xdist each worker has one, and so does their controller."""
 
-    def __init__(self, mode: str) -> None:
-        self._mode, self._at_start = mode, stats()
+    def __init__(self, mode: str, fail_on: Sequence[str]) -> None:
+        self._mode, self._fail_on, self._at_start = mode, fail_on, stats()
         # Any thread appends to it.
         self._new: deque[Finding] = deque()
         self.handle = on_finding(self._new.append)
         self._graphs: Counter[str] = Counter()
         self._findings: Counter[str] = Counter()
         self._outside_tests: list[str] = []
+        self._unmet: list[str] = []
         self._marker, self._marker_error = _Marker(), ""
         self._seen: set[str] = set()
         self._has_called = False
@@ -114,7 +124,8 @@ class Run:
             if each.kind not in expected and _ANY_KIND not in expected
             if not (report.failed and isinstance(shown, tuple) and each in shown)
         ]:
-            _fail(report, _format(unexpected))
+            advice = _advise_marker(unexpected) * (call.excinfo is None)
+            _fail(report, _format(unexpected) + advice)
         if call.when == "call" and self._has_called and report.passed:
             missing = [kind or "any" for kind in expected if kind not in self._seen]
             if missing:
@@ -140,8 +151,19 @@ class Run:
         if (output := getattr(session.config, "workeroutput", None)) is not None:
             counts = dict(self._graphs), dict(self._findings)
             output[_NAME] = (*counts, self._outside_tests)
-        elif self._outside_tests and session.exitstatus == pytest.ExitCode.OK:
+        elif not session.config.getoption("collectonly"):
+            self._unmet = self._unmet_demands()
+        has_failed = output is None and (self._outside_tests or self._unmet)
+        if has_failed and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _unmet_demands(self) -> list[str]:
+        checked, with_gaps = self._graphs["checked"], self._graphs["with_gaps"]
+        faults = {
+            "no-graphs": "No graph was checked" * (not checked),
+            "gaps": f"{with_gaps} graph(s) had coverage gaps" * bool(with_gaps),
+        }
+        return [text for name, text in faults.items() if text and name in self._fail_on]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         graphs, write = self._graphs, terminalreporter.write_line
@@ -155,3 +177,5 @@ class Run:
         )
         counts = [f"{count} {kind}" for kind, count in sorted(self._findings.items())]
         write(f"Findings: {', '.join(counts) or 'none'}.")
+        for text in self._unmet:
+            write(f"{text}, which fails the run.", red=True)

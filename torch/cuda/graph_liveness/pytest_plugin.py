@@ -4,12 +4,17 @@ Load it with ``pytest -p torch.cuda.graph_liveness.pytest_plugin``. The add-on l
 into every run, so it must import nothing of torch until the flag is given.
 """
 
+from __future__ import annotations
+
+import functools
 import importlib
+import os
 
 import pytest
 
 __all__ = ["pytest_addoption", "pytest_configure"]
 
+_VARIABLE = "TORCH_CUDA_GRAPH_LIVENESS"
 _MARKER = (
     "cuda_graph_liveness(expect=..., ignore=...): under --cuda-graph-liveness, require "
     "or suppress findings. Each takes True, a kind or a list of kinds."
@@ -32,6 +37,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             dest="cuda_graph_liveness",
             help=text,
         )
+    group.addoption(
+        "--cuda-graph-liveness-fail-on",
+        action="append",
+        choices=("no-graphs", "gaps"),
+        help="Also fail a run that checked no graph, or a graph with coverage gaps. "
+        "It may be repeated, and turns checking on.",
+    )
+
+
+def _set_mode(mode: str | None) -> None:
+    if mode is None:
+        os.environ.pop(_VARIABLE, None)
+    else:
+        os.environ[_VARIABLE] = mode
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -39,18 +58,18 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     # Even without the flag, or --strict-markers would refuse the suite.
     config.addinivalue_line("markers", _MARKER)
-    if not (mode := config.getoption("cuda_graph_liveness")):
+    fail_on = config.getoption("cuda_graph_liveness_fail_on") or ()
+    if not (mode := config.getoption("cuda_graph_liveness") or (fail_on and "raise")):
         return
     # The variable and not set_mode(), so that the tests' child processes are checked.
-    patch = pytest.MonkeyPatch()
-    patch.setenv("TORCH_CUDA_GRAPH_LIVENESS", mode)
-    config.add_cleanup(patch.undo)
+    config.add_cleanup(functools.partial(_set_mode, os.environ.get(_VARIABLE)))
+    _set_mode(mode)
     try:
         package = importlib.import_module("torch.cuda.graph_liveness")
     except ImportError as error:
         raise pytest.UsageError(
             f"--cuda-graph-liveness needs a torch that has the checker: {error}"
         ) from None
-    run = importlib.import_module("._pytest_run", package.__name__).Run(mode)
+    run = importlib.import_module("._pytest_run", package.__name__).Run(mode, fail_on)
     config.add_cleanup(run.handle.remove)
     config.pluginmanager.register(run)
