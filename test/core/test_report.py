@@ -92,7 +92,8 @@ class TestKinds(TestCase):
     def test_suppressions_know_every_kind(self):
         self.assertEqual(
             {each["kind"] for each in diagnoses()}
-            | {each.kind for each in strict.DIAGNOSES},
+            | {each.kind for each in strict.DIAGNOSES}
+            | {"different-result"},
             set(_native.events_by_kind()),
         )
 

@@ -4,6 +4,7 @@
     run.py FILE...                      against whatever `import torch` gives
     run.py --strict FILE...             with TORCH_CUDA_GRAPH_LIVENESS=strict, `strict_*` included
     run.py --compare FILE...            `stale_*` and `fresh_*`, through `graph.check_against(step)`
+    run.py --results FILE...            `differs_*` and `agrees_*`, through `graph.check_results(reference, results)`
     run.py --prove FILE...              with checking off: is each bug's result wrong, and each twin's right?
     run.py --upstream PATH FILE...      against upstream's torch/utils/_cuda_debug.py at PATH
     run.py --no-values FILE...          verdicts only, for a device that runs no kernel
@@ -12,6 +13,7 @@ A scenario is a top-level function that captures a graph and returns (graph, thi
 `dead_*` must raise "dead ... tensor" at replay, `ok_*` must replay with no error, and
 `strict_*` must raise CUDAGraphInputError at replay under --strict.
 `stale_*` must raise it from check_against; `fresh_*` must pass that, and then replay with the right result.
+`differs_*` must raise it from check_results, which takes the place of the replay; `agrees_*` must pass that.
 A scenario's `env` attribute holds the environment that it needs before CUDA starts.
 """
 
@@ -34,7 +36,8 @@ PREFIXES = {
     "default": ("dead_", "ok_"),
     "strict": ("dead_", "strict_", "ok_"),
     "compare": ("stale_", "fresh_"),
-    "prove": ("strict_", "stale_", "ok_", "fresh_"),
+    "results": ("differs_", "agrees_"),
+    "prove": ("strict_", "stale_", "differs_", "ok_", "fresh_", "agrees_"),
 }
 STARTING = threading.Lock()
 SETTINGS = {
@@ -76,11 +79,16 @@ def outcome(name, scenario, args):
             graph.check_against(kept["step"])
             if name.startswith("stale_"):
                 return "passed", ""
-        graph.replay()
+        if args.mode == "results":
+            graph.check_results(
+                kept["reference"], kept["results"], ignore=kept.get("ignore", ())
+            )
+        else:
+            graph.replay()
         torch.cuda.synchronize()
     except Exception as error:
         other_finding = (
-            name.startswith(("strict_", "stale_"))
+            name.startswith(("strict_", "stale_", "differs_"))
             and type(error).__name__ == "CUDAGraphInputError"
         )
         return (
@@ -150,7 +158,7 @@ def main():
     right = {"dead": 0, "ok": 0}
     total = {"dead": 0, "ok": 0}
     for (_, name, _), (what, message) in zip(jobs, outcomes):
-        kind = "ok" if name.startswith(("ok_", "fresh_")) else "dead"
+        kind = "ok" if name.startswith(("ok_", "fresh_", "agrees_")) else "dead"
         total[kind] += 1
         if (
             what

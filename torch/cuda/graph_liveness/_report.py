@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ._findings import ExternalInput, Finding, Holder, Use, is_memory
 from ._frames import format_cpp, format_python, own_frame
@@ -22,8 +24,7 @@ from ._text import (
 VERBOSE_VARIABLE = "TORCH_CUDA_GRAPH_LIVENESS_VERBOSE"
 _MAX_GROUPS = 5
 _MAX_VALUES = 20
-# The one kind that comes from check_against(), and not from a replay.
-_DIFFERENT_GRAPH = "different-graph"
+_MAX_DETAILED = 3
 
 _EVIDENCE = {
     "copy-source": "the source of a copy",
@@ -39,6 +40,21 @@ _HOLDERS = {
     "cached": "free memory in the allocator's cache, which a new tensor can take",
     "returned": "nothing; the memory went back to the driver",
 }
+
+
+class Wording(NamedTuple):
+    """How the report speaks of a kind that a call other than a replay finds."""
+
+    # Its `{}` takes the number of findings.
+    headline: str
+    last_step: str
+    # Whether a finding's problem has further sentences, each for a line of its own.
+    has_details: bool = False
+
+
+# A layer adds its kinds.
+wordings: dict[str, Wording] = {}
+_REPLAY = Wording("", "Replay")
 
 
 def indent(lines: list[str]) -> list[str]:
@@ -77,6 +93,13 @@ def describe_problem(finding: Finding) -> str:
     return printable(f"{subject} {finding.problem}.".lstrip())
 
 
+def _problem_lines(finding: Finding) -> list[str]:
+    text = describe_problem(finding)
+    if wordings.get(finding.kind, _REPLAY).has_details:
+        return re.split(r"(?<=\.) (?=[A-Z])", text)
+    return [text]
+
+
 def describe_use(use: Use, found: ExternalInput, verbose: bool = False) -> str:
     """Empty if there is nothing to say."""
     user = format_user(use, verbose)
@@ -88,7 +111,7 @@ def describe_use(use: Use, found: ExternalInput, verbose: bool = False) -> str:
 
 
 def name_last_step(finding: Finding) -> str:
-    return "Comparison" if finding.kind == _DIFFERENT_GRAPH else "Replay"
+    return wordings.get(finding.kind, _REPLAY).last_step
 
 
 def format_hint(finding: Finding) -> list[str]:
@@ -142,8 +165,9 @@ def _list_values(group: Sequence[Finding]) -> list[str]:
     """One change to the same attribute of many objects, as by eval(), is one entry."""
     alike = group_by(lambda f: (f.input.name.rpartition(".")[2], f.problem), group)
     lines = []
-    for first, *rest in alike[:_MAX_VALUES]:
-        lines.append(describe_problem(first))
+    for position, (first, *rest) in enumerate(alike[:_MAX_VALUES]):
+        problem, *details = _problem_lines(first)
+        lines += [problem, *indent(details if position < _MAX_DETAILED else [])]
         # Modules that the step calls one by one are named after their class.
         if others := [
             it.input.name for it in rest if it.input.name != first.input.name
@@ -163,7 +187,7 @@ def _describe_values(group: Sequence[Finding], verbose: bool) -> list[str]:
     if len(group) > 1:
         lines = [f"{len(group)} findings of this kind:", *_list_values(group)]
     else:
-        lines = [describe_problem(group[0]), describe_use(use, found, verbose)]
+        lines = [*_problem_lines(group[0]), describe_use(use, found, verbose)]
     capture = format_python(use.stacks.python, verbose, limit=3)
     return [*filter(None, lines), *section("Capture Traceback (Python)", capture)]
 
@@ -188,8 +212,8 @@ def _first_lines(findings: Sequence[Finding]) -> list[str]:
         lines = [f"CUDA graph replay detected {dead} dead tensor(s)."]
         also = f"It also detected {len(others)} other problem(s): {kinds}."
         return lines + [also] * bool(others)
-    if kinds == _DIFFERENT_GRAPH:
-        return [f"CUDA graph has {len(others)} difference(s) from a new capture."]
+    if kinds in wordings:
+        return [wordings[kinds].headline.format(len(others))]
     return [f"CUDA graph replay detected {len(others)} problem(s): {kinds}."]
 
 
