@@ -60,7 +60,7 @@ FAULTS = [
           "return false &&", STREAMS),
     Fault("edges-order-nothing", CHECKS + "BranchRaceCheck.cpp", " && order.mayOverlap(old->node, first.node)", "",
           STREAMS),
-    Fault("values-are-not-compared", BINDINGS + "strict/GuardCheck.cpp", "!now.equal(then)", "false",
+    Fault("values-are-not-compared", BINDINGS + "strict/Snapshot.cpp", "freeze(value).equal(then)", "true",
           GUARDS),
     Fault("real-numbers-are-not-compared", CAPTURE + "Transcript.cpp", "bit_cast<uint64_t>(real)", "0", COMPARE),
     # What is kept from one capture to the next.

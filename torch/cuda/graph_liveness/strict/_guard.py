@@ -59,9 +59,8 @@ class Guards:
             if (owner := guard.owner()) is None:
                 continue
             if not guard.is_excusable or guard.key(now) not in _captured(generation):
-                for what, name, problem, at in guard.failures(owner, now):
-                    texts = map(printable, (name, problem))
-                    found.append((what, id(owner), *texts, at))
+                for what, name, text, at in guard.failures(owner, now):
+                    found += [(what, id(owner), printable(name), printable(text), at)]
         # A new list of the same layers could still change within.
         if not any(isinstance(now, weakref.ref) for _, now in changes):
             self.last = (changes, generation), found

@@ -60,7 +60,7 @@ class ModuleLog:
                     continue
                 guard = guards.HeldTensor(module, name, head + path, freeze(part))
                 guard.place, guard.is_excusable = (head, address, use), len(head) == 1
-                guard.shape = None if where == "_parameters" else guards.shape_of(value)
+                guard.size = None if where == "_parameters" else value.numel()
                 if len(head) > 1 and address in first_holders:
                     first_holders[address].append(guard)
                 elif len(head) > 1:

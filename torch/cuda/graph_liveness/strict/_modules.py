@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.nn import Module, ModuleList, Sequential
 
 from . import _kinds as kinds
@@ -26,8 +25,8 @@ class Flag(Guard):
 class HeldTensor(Guard):
     # The path to the whole tensor, and where this part of it begins and is used.
     place: tuple[tuple[str, ...], int, int]
-    # A buffer that changes shape has grown, and its owner may keep the old one.
-    shape: object = None
+    # A buffer that changes size has grown, and its owner may keep the old one.
+    size: int | None
     # The first holder of a tied tensor speaks for all, once none of them has it.
     ties: list[HeldTensor] | None = None
 
@@ -35,7 +34,7 @@ class HeldTensor(Guard):
         now = native().look_up(self.owner(), self.place[0])
         addresses = [native().data_address(it) for _, it in parts_of(now)]
         moved = bool(addresses) and self.place[1] not in addresses
-        return moved and self.shape in (None, shape_of(now))
+        return moved and self.size in (None, now.numel())
 
     def failures(self, owner: Module, now: Any) -> Iterator[Failure]:
         if self.is_excusable and self.has_moved():
@@ -75,10 +74,6 @@ class Submodule(Guard):
             old, new = self.was[0], type(now).__name__
             text = "gone" if now is None else f"a{'nother' * (new == old)} {new}"
             yield kinds.REPLACED_SUBMODULE, self.name, f"was a {old} and is {text}", 0
-
-
-def shape_of(tensor: torch.Tensor) -> object:
-    return () if tensor.is_nested else tensor.shape
 
 
 def keys_in(value: object) -> set[str]:

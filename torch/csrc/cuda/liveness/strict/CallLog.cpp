@@ -20,7 +20,7 @@ void tellOpenLogs(const Note& note) {
       try {
         note(*log);
       } catch (const std::exception&) {
-        log->has_holes = true;
+        log->has_lost_events = true;
       }
     }
   }

@@ -43,8 +43,7 @@ class C10_HIDDEN CallLog : public OpListener {
   py::dict steps;
   std::atomic<bool> is_open{false};
   bool ran_compiled_code = false;
-  // An event was lost, since host memory ran out.
-  std::atomic<bool> has_holes{false};
+  std::atomic<bool> has_lost_events{false};
 
  private:
   uintptr_t noteCallers(const Trace& at);

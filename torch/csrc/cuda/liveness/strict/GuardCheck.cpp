@@ -44,7 +44,7 @@ class GuardCheck final : public Check {
         began_at_(graph.record.began_at) {
     if (auto* handler = dynamic_cast<PythonHandler*>(&graph.handler)) {
       graph_ = std::dynamic_pointer_cast<GuardedGraph>(handler->listener);
-      TORCH_CHECK(graph_ && !graph_->has_holes, "some calls were missed");
+      TORCH_CHECK(graph_ && !graph_->has_lost_events, "calls were missed");
       graph_->used = graph.usedAddresses();
     }
   }
@@ -95,10 +95,8 @@ class GuardCheck final : public Check {
       if (PyObject* found = nullptr;
           PyWeakref_GetRef(reference.ptr(), &found)) {
         const auto owner = py::reinterpret_steal<py::object>(found);
-        const py::object now = freeze(lookUp(owner, path));
-        // Equal weak references may be to different modules.
-        if (PyWeakref_CheckRef(then.ptr()) ? !now.is(then) : !now.equal(then)) {
-          changes.append(py::make_tuple(i, now));
+        if (const py::object now = lookUp(owner, path); !isStill(now, then)) {
+          changes.append(py::make_tuple(i, freeze(now)));
         }
       }
     }

@@ -95,4 +95,14 @@ py::object freeze(py::handle value, int depth) {
   return py::reinterpret_borrow<py::object>(stays ? object : Py_Ellipsis);
 }
 
+bool isStill(py::handle value, py::handle then) {
+  if (PyBytes_CheckExact(then.ptr())) {
+    const Address now = dataAddress(value);
+    return std::memcmp(&now, PyBytes_AS_STRING(then.ptr()), sizeof(now)) == 0;
+  }
+  return PyWeakref_CheckRef(then.ptr())
+      ? isModule(value.ptr()) && py::weakref(value).is(then)
+      : freeze(value).equal(then);
+}
+
 } // namespace torch::cuda::liveness

@@ -19,5 +19,7 @@ py::object lookUp(py::handle object, const Path& path);
 // bytes of its address. In a dict, a key that is no string becomes its id. All
 // else becomes Ellipsis.
 py::object freeze(py::handle value, int depth = 0);
+// Whether it would freeze to `then`. Modules are compared by identity.
+bool isStill(py::handle value, py::handle then);
 
 } // namespace torch::cuda::liveness
