@@ -92,11 +92,7 @@ class TestVLLM(TestCase):
         for mode in HARMLESS[case]:
             result = self.result(case, mode)
             self.assertEqual(result["findings"], {}, result["report"])
-            # Strict mode cannot follow the modules inside the compiled model.
-            causes = {gap.partition(":")[0] for gap in result["gaps"]}
-            self.assertLessEqual(causes, {"compiled-code"}, str(result["gaps"]))
-            if mode == "1":
-                self.assertEqual(result["with_gaps"], 0)
+            self.assertEqual(result["with_gaps"], 0, str(result["gaps"]))
             self.assertEqual(result["unchecked"], 0)
             for replays in result["checked_replays"]:
                 self.assertEqual(sorted(replays), ["FULL", "PIECEWISE"])
