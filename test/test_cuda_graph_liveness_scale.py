@@ -327,8 +327,9 @@ class TestGrowth(StrictTestCase):
             (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             return sys.getallocatedblocks()
 
-        before = blocks_after(100)
-        self.assertLess(blocks_after(300) - before, 100)
+        # Python 3.10 makes caches for code as it grows hot. A leak shows in each round.
+        blocks = [blocks_after(150) for _ in range(4)]
+        self.assertLess(min(b - a for a, b in zip(blocks, blocks[1:])), 50)
 
 
 @needs_cuda

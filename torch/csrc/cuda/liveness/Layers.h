@@ -11,7 +11,8 @@ namespace torch::cuda::liveness {
 struct C10_HIDDEN Layer {
   using Init = void (*)(py::module& bindings);
 
-  explicit Layer(Init init) {
+  template <typename Function>
+  explicit Layer(Function init) noexcept {
     all().push_back(init);
   }
   static std::vector<Init>& all() {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import reprlib
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -88,7 +87,7 @@ def parts_of(value: Any, *path: str) -> list[tuple[tuple[str, ...], torch.Tensor
 
 
 def address_in(frozen: object) -> int:
-    return int.from_bytes(frozen, sys.byteorder) if isinstance(frozen, bytes) else 0
+    return int.from_bytes(frozen, "little") if isinstance(frozen, bytes) else 0
 
 
 def describe(frozen: object) -> str:

@@ -10,13 +10,13 @@ namespace torch::cuda::liveness {
 namespace {
 
 std::atomic<int> open_logs{0};
-thread_local std::vector<std::weak_ptr<CallLog>> logs_of_thread;
+thread_local std::list<std::weak_ptr<CallLog>> logs_of_thread;
 vectorcallfunc plain_call = nullptr;
 
 template <typename Note>
 void tellOpenLogs(const Note& note) {
-  for (size_t i = 0; i < logs_of_thread.size(); ++i) {
-    if (const auto log = logs_of_thread[i].lock(); log && log->is_open) {
+  for (const auto& reference : logs_of_thread) {
+    if (const auto log = reference.lock(); log && log->is_open) {
       try {
         note(*log);
       } catch (const std::exception&) {

@@ -5,6 +5,7 @@
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
 
 #include <atomic>
+#include <list>
 #include <mutex>
 
 namespace torch::cuda::liveness {
