@@ -11,8 +11,7 @@ namespace torch::cuda::liveness {
 struct C10_HIDDEN Layer {
   using Init = void (*)(py::module& bindings);
 
-  template <typename Function>
-  explicit Layer(Function init) noexcept {
+  explicit Layer(Init init) noexcept {
     all().push_back(init);
   }
   static std::vector<Init>& all() {

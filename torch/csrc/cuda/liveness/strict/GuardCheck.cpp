@@ -146,7 +146,7 @@ const CheckType kGuardCheck{
     /*strict_only=*/true,
     makeCheck<GuardCheck>};
 
-const Layer kGuardLayer([](py::module&) {
+const Layer kGuardLayer([](py::module&) { // NOLINT(*-throwing-*)
   checkTypes().push_back(&kGuardCheck);
 });
 

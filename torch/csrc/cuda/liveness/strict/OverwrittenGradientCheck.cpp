@@ -87,6 +87,7 @@ const CheckType kOverwrittenGradientCheck{
     /*strict_only=*/true,
     makeCheck<OverwrittenGradientCheck>};
 
+// NOLINTNEXTLINE(*-throwing-*)
 const torch::cuda::liveness::Layer kGradientLayer([](py::module& /*unused*/) {
   checkTypes().push_back(&kOverwrittenGradientCheck);
 });
