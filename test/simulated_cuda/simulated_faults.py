@@ -5,8 +5,10 @@ import ctypes
 import os
 import unittest
 
-import torch
 from graph_liveness_utils import SIMULATED
+
+import torch
+
 
 needs_simulation = unittest.skipUnless(SIMULATED, "needs the simulated device")
 
@@ -49,6 +51,14 @@ def failing_allocation(library, skip):
 def add_node_of_type(number):
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     assert _device().simulatedCudaAddNodeOfType(stream, number) == 0
+
+
+def add_copy_batch(*copies):
+    """Captures one node for all the copies, each a destination, a source and a size."""
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    arrays = [(ctypes.c_uint64 * len(copies))(*column) for column in zip(*copies)]
+    count = ctypes.c_size_t(len(copies))
+    assert _device().simulatedCudaAddCopyBatch(stream, *arrays, count) == 0
 
 
 def old_driver():

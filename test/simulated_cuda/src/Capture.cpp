@@ -97,6 +97,7 @@ void submit(CUstream_st& stream, Work work) {
   if (end.capture != nullptr) {
     CUgraph graph = validCaptureOf(stream).graph;
     end.frontier = {graph->add(std::move(work), end.frontier)};
+    end.frontier[0]->edge = std::exchange(end.edge, {});
   } else if (work.run) {
     end.time = std::max(end.time, now());
     work.run(stream);
@@ -213,7 +214,7 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
 CUresult cuStreamUpdateCaptureDependencies(
     CUstream handle,
     CUgraphNode* nodes,
-    const CUgraphEdgeData* /*edges*/,
+    const CUgraphEdgeData* edges,
     size_t count,
     unsigned flags) {
   return call(__func__, [&] {
@@ -224,5 +225,7 @@ CUresult cuStreamUpdateCaptureDependencies(
       stream.end.frontier.clear();
     }
     addToFrontier(stream.end.frontier, given);
+    stream.end.edge =
+        edges != nullptr && count > 0 ? *edges : CUgraphEdgeData{};
   });
 }

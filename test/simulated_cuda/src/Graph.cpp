@@ -4,6 +4,8 @@
 #include "Stream.h"
 
 #include <algorithm>
+#include <cstring>
+#include <fstream>
 
 using namespace simulated_cuda;
 
@@ -61,6 +63,18 @@ void list(const Nodes& nodes, CUgraphNode* out, size_t* count) {
     std::copy_n(nodes.begin(), *count, out);
   } else {
     *count = nodes.size();
+  }
+}
+
+// Only the lines that carry a handle are drawn.
+void draw(const CUgraph_st& graph, std::ostream& picture) {
+  for (const auto& node : graph.nodes) {
+    picture << "node handle: " << node.get() << '\n';
+    if (const auto* inner = std::get_if<Subgraphs>(&node->work.details)) {
+      for (const auto& body : *inner) {
+        draw(*body, picture);
+      }
+    }
   }
 }
 
@@ -174,8 +188,32 @@ CUresult cuGraphNodeGetDependencies(
   return call(__func__, [&] {
     list(CUgraphNode_st::from(node).dependencies, out, count);
     if (edges != nullptr) {
-      std::fill_n(edges, *count, CUgraphEdgeData{});
+      std::fill_n(edges, *count, node->edge);
     }
+  });
+}
+
+CUresult cuGraphDebugDotPrint(CUgraph graph, const char* path, unsigned flags) {
+  return call(__func__, [&] {
+    if (flags != CU_GRAPH_DEBUG_DOT_FLAGS_HANDLES) {
+      notModelled("a graph's picture, but for its handles");
+    }
+    std::ofstream picture(path);
+    draw(CUgraph_st::from(graph), picture);
+    require(picture.flush().good(), CUDA_ERROR_OPERATING_SYSTEM);
+  });
+}
+
+extern "C" CUresult cuGraphNodeGetParams(
+    CUgraphNode node,
+    CUgraphNodeParams* out) {
+  return call(__func__, [&] {
+    CopyBatch& batch = detailsOf<CopyBatch>(node);
+    const std::array<const void*, 3> arrays{
+        batch.destinations.data(), batch.sources.data(), batch.sizes.data()};
+    out->type = node->work.type;
+    out->reserved1[0] = static_cast<long long>(batch.sizes.size());
+    std::memcpy(&out->reserved1[1], arrays.data(), sizeof(arrays));
   });
 }
 

@@ -16,6 +16,13 @@ struct KernelLaunch {
   std::vector<void*> pointers;
 };
 
+// The node of CUDA 13.5 that these headers lack: three arrays of one length.
+struct CopyBatch {
+  static constexpr int kType = 14;
+  std::vector<CUdeviceptr> destinations, sources;
+  std::vector<size_t> sizes;
+};
+
 // What a stream does at once, or what a capture keeps as a node.
 struct Work {
   CUgraphNodeType type;
@@ -26,6 +33,7 @@ struct Work {
       std::monostate,
       std::shared_ptr<KernelLaunch>,
       CUDA_MEMCPY3D,
+      CopyBatch,
       CUDA_MEMSET_NODE_PARAMS,
       CUDA_HOST_NODE_PARAMS,
       CUDA_MEM_ALLOC_NODE_PARAMS,
@@ -42,6 +50,8 @@ using Nodes = std::vector<CUgraphNode>;
 struct CUgraphNode_st : simulated_cuda::Handle<CUgraphNode_st> {
   simulated_cuda::Work work;
   simulated_cuda::Nodes dependencies;
+  // That of all the edges which lead to it.
+  CUgraphEdgeData edge{};
   // For the caller of cuGraphAddNode, who borrows the array.
   std::vector<CUgraph> bodies;
 };

@@ -4,6 +4,7 @@
 
 #include "Stream.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -53,7 +54,9 @@ class AddressSpace {
   }
 
  private:
-  static constexpr size_t kSize = size_t{1} << 43;
+  // ThreadSanitizer leaves a program far less address space.
+  static inline const size_t kSize = size_t{1}
+      << (dlsym(RTLD_DEFAULT, "__tsan_init") != nullptr ? 38 : 43);
   const CUdeviceptr begin_;
   std::map<CUdeviceptr, CUdeviceptr> taken_;
 };

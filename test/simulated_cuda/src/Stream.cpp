@@ -117,6 +117,16 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
   return call(__func__, [&] { *context = &streamOf(handle).context; });
 }
 
+CUresult cuStreamGetCtx_v2(
+    CUstream handle,
+    CUcontext* context,
+    CUgreenCtx* green) {
+  return call(__func__, [&] {
+    *context = &streamOf(handle).context;
+    setIfAsked(green, nullptr);
+  });
+}
+
 CUresult cuStreamQuery(CUstream handle) {
   return call(__func__, [&] { requireDone(endOf(handle)); });
 }

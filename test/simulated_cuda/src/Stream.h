@@ -25,6 +25,7 @@ struct Position {
   // Set if that work is being captured.
   Capture* capture = nullptr;
   Nodes frontier;
+  CUgraphEdgeData edge{};
 };
 
 // The null stream and CU_STREAM_LEGACY are the current context's.

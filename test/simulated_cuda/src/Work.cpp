@@ -149,3 +149,20 @@ extern "C" CUresult simulatedCudaAddNodeOfType(CUstream stream, int type) {
     submit(streamOf(stream), {static_cast<CUgraphNodeType>(type)});
   });
 }
+
+extern "C" CUresult simulatedCudaAddCopyBatch(
+    CUstream stream,
+    CUdeviceptr* to,
+    CUdeviceptr* from,
+    size_t* sizes,
+    size_t count) {
+  return call(__func__, [&] {
+    CopyBatch batch{
+        {to, to + count}, {from, from + count}, {sizes, sizes + count}};
+    submit(
+        streamOf(stream),
+        {static_cast<CUgraphNodeType>(CopyBatch::kType),
+         nullptr,
+         std::move(batch)});
+  });
+}
