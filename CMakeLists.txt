@@ -10,6 +10,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # torch is always imported first, so its libraries are found without a search path.
 set(CMAKE_SKIP_RPATH ON)
 set(package torch_graph_liveness)
+set(SANITIZE "" CACHE STRING "The value for -fsanitize=, which tools/sanitize.sh sets")
 
 add_library(zero_tensor_copy MODULE addon/copy_guard.cpp)
 target_link_libraries(zero_tensor_copy PRIVATE torch_headers torch_cpu c10)
@@ -29,18 +30,30 @@ if(TORCH_CUDA)
   target_link_options(_C PRIVATE -Wl,-Bsymbolic-functions)
   # A capture pays mostly for cache misses, so small, joined code is the fastest.
   target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)
+  if(SANITIZE)
+    target_compile_options(_C PRIVATE -fsanitize=${SANITIZE} -fno-sanitize-recover=all -g1)
+    target_compile_definitions(_C PRIVATE _GLIBCXX_ASSERTIONS)
+    target_link_options(_C PRIVATE -fsanitize=${SANITIZE})
+  endif()
   include(CheckIPOSupported)
   check_ipo_supported(RESULT has_lto)
   # Parsing torch's headers is most of the build. clang-tidy needs each file's own command.
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
     set_target_properties(_C PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_lto})
     set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-    foreach(group c10/cuda/liveness cuda/liveness/capture cuda/liveness/checks csrc/cuda/liveness)
-      set(members ${sources})
-      list(FILTER members INCLUDE REGEX "${group}/[^/]*\\.cpp$")
-      string(MAKE_C_IDENTIFIER ${group} name)
-      set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${name})
+    foreach(source ${sources})
+      # One for each folder, but all the layers of the bindings share theirs.
+      get_filename_component(folder ${source} DIRECTORY)
+      file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${folder})
+      string(REGEX REPLACE "^torch/.*" torch group ${folder})
+      string(MAKE_C_IDENTIFIER ${group} group)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
     endforeach()
+    if(SANITIZE)
+      # That build is not optimized, so one large group is the fastest.
+      list(FILTER sources EXCLUDE REGEX "/c10/cuda/liveness/")
+      set_source_files_properties(addon/module.cpp ${sources} PROPERTIES UNITY_GROUP torch)
+    endif()
   endif()
   install(TARGETS _C DESTINATION ${package})
 endif()
@@ -56,8 +69,8 @@ install(DIRECTORY addon/${package}/ torch/cuda/ DESTINATION ${package} FILES_MAT
   PATTERN __pycache__ EXCLUDE)
 
 # For `build.sh bench`. The core needs no CUDA header, apart from the file that listens to the allocator.
-file(GLOB core CONFIGURE_DEPENDS c10/cuda/liveness/*.cpp aten/src/ATen/cuda/liveness/capture/Attribution.cpp
-  aten/src/ATen/cuda/liveness/capture/InputCollector.cpp)
+file(GLOB core CONFIGURE_DEPENDS c10/cuda/liveness/*.cpp aten/src/ATen/cuda/liveness/inputs/Attribution.cpp
+  aten/src/ATen/cuda/liveness/inputs/Inputs.cpp)
 list(FILTER core EXCLUDE REGEX "AllocatorWatcher\\.cpp$")
 add_executable(core_benchmark EXCLUDE_FROM_ALL benchmarks/core.cpp ${core})
 target_link_libraries(core_benchmark PRIVATE torch_headers torch_cpu c10 ${CMAKE_DL_LIBS})

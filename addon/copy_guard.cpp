@@ -29,9 +29,10 @@ namespace {
 
 // The twin of the hook in native::copy_.
 Tensor& copy_default_(Tensor& self, const Tensor& src, bool non_blocking) {
-  return C10_UNLIKELY(src._is_zerotensor())
-      ? copy_from_zero_tensor(self, src, non_blocking)
-      : native::copy_(self, src, non_blocking);
+  if (C10_UNLIKELY(src._is_zerotensor() && !copy_is_zero_fill(self, src))) {
+    return native::copy_(self, materialize(src), non_blocking);
+  }
+  return native::copy_(self, src, non_blocking);
 }
 
 TORCH_LIBRARY_IMPL(aten, CompositeExplicitAutograd, m) {

@@ -1,10 +1,8 @@
 // What a stock at::cuda::CUDAGraph lacks. With _stock_graph.py, this is the
 // twin of the cudagraph-hooks patch.
 #include <ATen/cuda/CUDAGraph.h>
-#include <ATen/cuda/liveness/GraphChecker.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/cuda/GraphLiveness.h>
-#include <torch/csrc/utils/pybind.h>
+#include <torch/csrc/cuda/liveness/Layers.h>
 
 namespace {
 
@@ -22,6 +20,17 @@ struct Members : CUDAGraph {
     return graph.*&Members::has_graph_ || graph.*&Members::has_graph_exec_;
   }
 };
+
+// Older releases hold only the one pool.
+template <typename Graph>
+auto poolsOf(Graph& graph, int /*preferred*/) -> decltype(graph.pools()) {
+  return graph.pools();
+}
+[[maybe_unused]] std::vector<c10::cuda::liveness::PoolId> poolsOf(
+    CUDAGraph& /*graph*/,
+    long /*fallback*/) {
+  return {};
+}
 
 // A launch leaves the caches cold, and then even a short Python wrapper costs
 // microseconds. So CUDAGraph.replay becomes a C method.
@@ -50,7 +59,7 @@ PyObject* replayWithChecks(PyObject* graph, GraphChecker& checker) {
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const std::exception&) {
-    torch::translate_exception_to_python(std::current_exception());
+    py::detail::try_translate_exceptions();
   }
   return nullptr;
 }
@@ -61,7 +70,8 @@ PyObject* replay(PyObject* graph, PyObject* /*unused*/) {
   // Held to the end, since another thread may reset the graph.
   PyObject* checker = PyObject_GetAttr(graph, checker_attribute);
   if (checker == nullptr) {
-    return nullptr;
+    PyErr_Clear();
+    return PyObject_CallOneArg(stock_replay, graph);
   }
   PyObject* result = checker != Py_None && unwrap(checker).needsAttention()
       ? replayWithChecks(graph, unwrap(checker))
@@ -77,29 +87,100 @@ py::object makeReplayMethod(const py::type& graph_class, py::object stock) {
       METH_NOARGS,
       "replay($self, /)\n--\n\nReplay the CUDA work captured by this graph."};
   stock_replay = stock.release().ptr();
-  checker_attribute = PyUnicode_InternFromString("_liveness_checker");
   return py::reinterpret_steal<py::object>(PyDescr_NewMethod(
       reinterpret_cast<PyTypeObject*>(graph_class.ptr()), &definition));
+}
+
+std::shared_ptr<GraphChecker> checkerOf(py::handle graph) {
+  return py::getattr(graph, checker_attribute, py::none())
+      .cast<std::shared_ptr<GraphChecker>>();
+}
+
+// No Python runs in these two, so Ctrl-C cannot part a step from its hook.
+void beginCapture(py::handle graph, c10::function_ref<void()> stock) {
+  // An instance of the C++ class itself has no place for a checker.
+  if (!py::hasattr(graph, checker_attribute)) {
+    return stock();
+  }
+  const auto checker = [] {
+    const py::gil_scoped_release no_gil;
+    return GraphChecker::create(false);
+  }();
+  const py::object wrapped = py::cast(checker);
+  const auto& captured = graph.cast<const CUDAGraph&>();
+  stock();
+  py::setattr(graph, checker_attribute, wrapped);
+  if (checker) {
+    const py::gil_scoped_release no_gil;
+    Members::captureBegan(*checker, captured);
+  }
+}
+
+void endCapture(py::handle graph, c10::function_ref<void()> stock) {
+  const auto checker = checkerOf(graph);
+  if (!checker || checker->isCaptured()) {
+    return stock();
+  }
+  auto& captured = graph.cast<CUDAGraph&>();
+  // The stock call may destroy the nodes once the graph is instantiated.
+  {
+    const py::gil_scoped_release no_gil;
+    checker->readNodes();
+  }
+  // It can raise after the capture has ended, or refuse and leave it open.
+  std::exception_ptr error;
+  try {
+    stock();
+  } catch (const py::error_already_set&) {
+    error = std::current_exception();
+  }
+  const bool has_failed = [&] {
+    const py::gil_scoped_release no_gil;
+    if (Members::hasGraph(captured)) {
+      checker->captureEnded(nullptr, poolsOf(captured, 0));
+    }
+    return checker->hasFailed();
+  }();
+  if (has_failed) {
+    py::setattr(graph, checker_attribute, py::none());
+  }
+  if (error) {
+    std::rethrow_exception(error);
+  }
+}
+
+// Replaces a method of the C++ class.
+void hook(
+    const py::type& type,
+    const char* name,
+    void (*ours)(py::handle, c10::function_ref<void()>)) {
+  const py::handle stock = py::object(type.attr(name)).release();
+  type.attr(name) = py::cpp_function(
+      [stock, ours](
+          py::handle graph, const py::args& args, const py::kwargs& options) {
+        ours(graph, [&] { stock(graph, *args, **options); });
+      },
+      py::name(name),
+      py::is_method(type));
 }
 
 } // namespace
 
 PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
-  using c10::cuda::liveness::PoolId;
-  const py::call_guard<py::gil_scoped_release> no_gil;
   torch::cuda::liveness::initCheckerBindings(module.ptr());
+  checker_attribute = PyUnicode_InternFromString("_liveness_checker");
+  module.def("checker_of", checkerOf);
+  module.def("hook_captures", [](const py::type& type, const char* end) {
+    hook(type, "capture_begin", beginCapture);
+    hook(type, end, endCapture);
+  });
   module.def(
-      "create_checker", [] { return GraphChecker::create(false); }, no_gil);
-  module.def("capture_began", &Members::captureBegan, no_gil);
-  module.def("read_new_nodes", &GraphChecker::readNewNodes, no_gil);
-  module.def("has_graph", &Members::hasGraph);
+      "before_replay",
+      &GraphChecker::beforeReplay,
+      torch::cuda::liveness::NoGil());
   module.def(
-      "capture_ended",
-      [](GraphChecker& checker, const std::vector<PoolId>& pools) {
-        checker.captureEnded(nullptr, pools);
-      },
-      no_gil);
-  module.def("before_replay", &GraphChecker::beforeReplay, no_gil);
-  module.def("after_replay", &GraphChecker::afterReplay, no_gil);
+      "after_replay",
+      &GraphChecker::afterReplay,
+      torch::cuda::liveness::NoGil());
   module.def("make_replay_method", makeReplayMethod);
 }

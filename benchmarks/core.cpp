@@ -1,9 +1,8 @@
 // Times the checker's core with no GPU, and prints one JSON object that is
 // keyed by the number of live inputs.
 
-#include <ATen/cuda/liveness/capture/InputCollector.h>
-#include <c10/cuda/liveness/Names.h>
-#include <c10/cuda/liveness/StackStore.h>
+#include <ATen/cuda/liveness/inputs/Inputs.h>
+#include <c10/cuda/liveness/Stacks.h>
 #include <torch/csrc/profiler/unwind/unwind.h>
 
 #include <malloc.h>
@@ -11,7 +10,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
-#include <deque>
 
 namespace c10::cuda::liveness {
 namespace {
@@ -48,25 +46,36 @@ void allocate(AllocationTable& table, size_t count) {
   }
 }
 
-// Returns the time of each use. Each has a CallSite of its own, as each op has.
-double capture(AllocationTable& table, WatchList& graph, size_t inputs) {
-  const std::string_view kernel = internName("kernel");
-  InputCollector collector(table, graph, /*pool=*/{0, 1});
-  return nanosecondsEach(inputs, [&](size_t i) {
-    CallSite site("aten::add", true, nullptr);
-    collector.record(
-        {block(i).address, Evidence::Parameter, kernel},
-        Launch::Kind::AtenOp,
-        site,
-        table.now());
-  });
+// Each input has an op of its own, with one kernel. The op takes a stack, as
+// the log does for a tensor that it has not seen.
+std::unique_ptr<Inputs> capture(AllocationTable& table, size_t count) {
+  static const OpType add{"aten::add", OpKind::Aten};
+  const auto record = std::make_shared<Record>();
+  record->pool = {0, 1};
+  record->opened = table.openCapture(record->pool);
+  for (Index i = 0; i < count; ++i) {
+    const Address address = block(i).address;
+    Op& op = record->ops.emplace_back(Op{&add, add.kind});
+    op.operands = {i, i + 1};
+    op.began = table.now();
+    op.trace = captureTrace();
+    op.has_launched = true;
+    record->operands.push_back({address, address, kBlockSize, {}, {}, i});
+    record->sightings.push_back({std::nullopt, i});
+    record->parameters.push_back(
+        {Parameter::Role::Argument,
+         record->addBytes(&address, sizeof(address))});
+    record->nodes.push_back({nullptr, "kernel", true, i, i, {i, i + 1}});
+  }
+  auto inputs = std::make_unique<Inputs>(table, record);
+  inputs->collect(record->pool, /*workspaces=*/{});
+  return inputs;
 }
 
 double allocateAndFree(size_t inputs) {
   AllocationTable table;
-  WatchList graph(table);
   allocate(table, inputs);
-  capture(table, graph, inputs);
+  const auto graph = capture(table, inputs);
   return nanosecondsEach(1'000'000, [&](size_t i) {
     const Allocation temporary = block(inputs + i % 16);
     table.allocated(temporary);
@@ -76,9 +85,10 @@ double allocateAndFree(size_t inputs) {
 
 double recordUse(size_t inputs) {
   AllocationTable table;
-  WatchList graph(table);
   allocate(table, inputs);
-  return capture(table, graph, inputs);
+  std::unique_ptr<Inputs> graph;
+  return nanosecondsEach(1, [&](size_t) { graph = capture(table, inputs); }) /
+      static_cast<double>(inputs);
 }
 
 // Every graph uses the first blocks, and none uses those after them.
@@ -86,25 +96,23 @@ template <bool used>
 double freeBesideGraphs(size_t inputs) {
   constexpr size_t kFreed = 50;
   AllocationTable table;
-  WatchList large(table);
-  std::deque<WatchList> graphs;
+  std::vector<std::unique_ptr<Inputs>> graphs;
   allocate(table, inputs + kFreed);
-  capture(table, large, inputs);
+  graphs.push_back(capture(table, inputs));
   for (size_t i = 0; i < kGraphs; ++i) {
-    capture(table, graphs.emplace_back(table), kFreed);
+    graphs.push_back(capture(table, kFreed));
   }
   return nanosecondsEach(kFreed, [&](size_t i) {
     table.freed(block(used ? i : inputs + i).address);
   });
 }
 
-// The table's block and the graph's watch together.
+// The table's block, and the graph's record and watch, together.
 double bytesPerInput(size_t inputs) {
   const double before = heapBytes();
   AllocationTable table;
-  WatchList graph(table);
   allocate(table, inputs);
-  capture(table, graph, inputs);
+  const auto graph = capture(table, inputs);
   return (heapBytes() - before) / static_cast<double>(inputs);
 }
 
@@ -133,7 +141,7 @@ void print(size_t inputs) {
 } // namespace c10::cuda::liveness
 
 int main() {
-  c10::cuda::liveness::setUnwinder(torch::unwind::unwind);
+  c10::cuda::liveness::setStackSources({torch::unwind::unwind});
   std::printf("{");
   c10::cuda::liveness::print(10'000);
   std::printf(", ");

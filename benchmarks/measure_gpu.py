@@ -15,10 +15,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 import upstream
 import workloads
 from workloads import Work
+
+import torch
+
 
 Capture = Callable[[Any, Any], contextlib.AbstractContextManager[Work]]
 Figures = dict[str, float]

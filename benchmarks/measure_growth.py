@@ -9,11 +9,13 @@ import statistics
 import sys
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 import workloads
 from measure_gpu import Bench, Capture, chosen_bench, floors, heap_bytes, plain, strict
+
+import torch
+
 
 GRAPHS = 200
 

@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
+
 PROCESSES_PER_GROUP = 5
 TURNS = 300
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import json
 
-import torch
 import workloads
 from measure_gpu import Bench, ours, plain, strict
+
+import torch
 
 
 def main() -> None:

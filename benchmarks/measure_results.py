@@ -7,8 +7,9 @@ import sys
 import time
 from collections.abc import Callable
 
+from workloads import llama_forward, resnet_step, Work
+
 import torch
-from workloads import Work, llama_forward, resnet_step
 
 
 def seconds(work: Callable[[], object], times: int) -> float:

@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+
 # vLLM reads these on import. They keep it in this process, and off the network.
 os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
@@ -37,6 +38,7 @@ os.environ.update(
 import vllm
 from transformers import LlamaConfig
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
+
 
 MODES = {"off": "0", "on": "1", "strict": "strict"}
 BATCHES = (1, 32)

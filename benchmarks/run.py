@@ -11,8 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 import upstream
+
+import torch
+
 
 HERE = Path(__file__).resolve().parent
 NO_ADDON = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+
 RELEASE = "2.14.1"
 MEMBER = "torch/utils/_cuda_debug.py"
 

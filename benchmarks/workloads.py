@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+
 Work = Callable[[], object]
 
 

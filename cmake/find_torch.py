@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+
 OLDEST_TORCH = (2, 10)
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+
 # The simulated device makes real captures, but has no results to show.
 SIMULATED = "SIMULATED_CUDA" in os.environ
 WIDTH, STEPS = 64, 16

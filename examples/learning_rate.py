@@ -4,6 +4,7 @@ import os
 
 import torch
 
+
 # The simulated device makes real captures, but has no results to show.
 SIMULATED = "SIMULATED_CUDA" in os.environ
 

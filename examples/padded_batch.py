@@ -4,6 +4,7 @@ import os
 
 import torch
 
+
 if "SIMULATED_CUDA" in os.environ:
     print("This example needs a GPU, since its fault lies in what a kernel writes.")
     raise SystemExit

@@ -5,6 +5,7 @@ import os
 import torch
 from torch import nn
 
+
 # The simulated device makes real captures, but has no results to show.
 SIMULATED = "SIMULATED_CUDA" in os.environ
 

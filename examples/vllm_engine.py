@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+
 # vLLM reads these on import. They keep it in this process, and off the network.
 os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
@@ -24,6 +25,7 @@ os.environ.update(
 
 from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import LLM, SamplingParams
+
 
 # The prompts fit one piecewise graph together, and each later token replays a full graph.
 PROMPTS = [{"prompt_token_ids": ids} for ids in ([1, 2, 3], [4, 5, 6, 7, 8])]

@@ -2,6 +2,7 @@ import os
 import sys
 from collections import Counter
 
+
 # The suites in subfolders share this folder's helpers.
 sys.path.insert(0, os.path.dirname(__file__))
 

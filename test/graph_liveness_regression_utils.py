@@ -5,14 +5,15 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from graph_liveness_utils import (
-    SIMULATED,
-    LivenessTestCase,
     free,
+    LivenessTestCase,
     needs_cuda,
+    SIMULATED,
     tensors_in,
 )
+
+import torch
 from torch.utils._pytree import tree_map_only
 
 

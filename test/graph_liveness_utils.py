@@ -1,6 +1,7 @@
 """What the CUDA graph liveness suites share."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib.util
@@ -11,11 +12,13 @@ import sys
 import tempfile
 import textwrap
 import unittest
+import warnings
 from pathlib import Path
 
 import torch
 from torch.testing._internal.common_utils import TestCase
 from torch.utils._pytree import tree_leaves
+
 
 # A simulated device makes real captures, and performs copies. It runs no kernel.
 SIMULATED = "SIMULATED_CUDA" in os.environ
@@ -48,6 +51,19 @@ def needs(package):
     )
 
 
+def has_layer(name):
+    return hasattr(torch.cuda.graph_liveness, name)
+
+
+def needs_layer(name):
+    return unittest.skipUnless(has_layer(name), f"needs the layer {name}")
+
+
+def skip_if_missing(setting):
+    if "strict" in str(setting) and not has_layer("strict"):
+        raise unittest.SkipTest("needs the layer strict")
+
+
 def needs_cupy(test):
     return needs_library("CuPy")(test) if SIMULATED else needs("cupy")(test)
 
@@ -73,6 +89,43 @@ def checked(result):
     return result[1] if len(result) == 2 else result[1:]
 
 
+def struct_kernel(padding):
+    """Returns launch(address, length), which passes both in one struct."""
+    from cuda.bindings import driver, nvrtc
+
+    class Span(ctypes.Structure):
+        _fields_ = [
+            ("data", ctypes.c_void_p),
+            ("first", ctypes.c_int),
+            ("length", ctypes.c_int),
+            ("unused", ctypes.c_void_p * padding),
+        ]
+
+    source = b"""struct Span { float* data; int first, length; void* unused[%d]; };
+    extern "C" __global__ void clear(Span s) { if (threadIdx.x < s.length) s.data[threadIdx.x] = 0; }"""
+    program = checked(
+        nvrtc.nvrtcCreateProgram(source % padding, b"clear.cu", 0, [], [])
+    )
+    target = b"--gpu-architecture=sm_%d%d" % torch.cuda.get_device_capability()
+    checked(nvrtc.nvrtcCompileProgram(program, 1, [target]))
+    cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+    checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    kernel = checked(
+        driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), b"clear")
+    )
+
+    def launch(address, length, garbage=0):
+        span, stream = Span(address, 0, length), torch.cuda.current_stream()
+        span.unused[0] = garbage
+        checked(
+            driver.cuLaunchKernel(
+                kernel, 1, 1, 1, 8, 1, 1, 0, stream.cuda_stream, ((span,), (None,)), 0
+            )
+        )
+
+    return launch
+
+
 def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
@@ -94,6 +147,7 @@ def side_stream():
 
 def capture(work, warmups=1, graph=None, **options):
     """Returns a checked graph of `work`, and what `work` returned."""
+    skip_if_missing(options.get("check_input_liveness"))
     stream = options.setdefault("stream", side_stream())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -129,6 +183,7 @@ def borrow(tensor):
 
 @contextlib.contextmanager
 def mode(name):
+    skip_if_missing(name)
     torch.cuda.graph_liveness.set_mode(name)
     try:
         yield
@@ -224,6 +279,35 @@ class LivenessTestCase(TestCase):
             (0, expected),
             done.stdout + done.stderr,
         )
+
+
+class CompareTestCase(LivenessTestCase):
+    @contextlib.contextmanager
+    def assertNoWarning(self):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+        self.assertEqual([str(each.message) for each in caught], [])
+
+    def assertSame(self, step, other=None, **options):
+        graph, _ = capture(step, **options)
+        between = [rand(size) for size in (8, 1 << 20)]
+        with self.assertNoWarning():
+            graph.check_against(other or step)
+        self.assertReplays(graph)
+        del between
+        return graph
+
+    def assertDiffers(self, first, second, pattern):
+        """Returns the first finding."""
+        graph = self.assertSame(first)
+        with self.assertRaises(torch.cuda.CUDAGraphInputError) as caught:
+            graph.check_against(second)
+        finding = caught.exception.findings[0]
+        self.assertEqual(finding.kind, "different-graph")
+        self.assertRegex(f"{finding.input.name} {finding.problem}", pattern)
+        self.assertReplays(graph)
+        return finding
 
 
 class StrictTestCase(LivenessTestCase):

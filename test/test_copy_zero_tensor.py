@@ -25,16 +25,17 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.jit._trace import trace as jit_trace
 from torch.testing._internal.common_utils import (
-    IS_LINUX,
-    TestCase,
     instantiate_parametrized_tests,
+    IS_LINUX,
     parametrize,
     run_tests,
     set_warn_always_context,
+    TestCase,
 )
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+
 
 EXTENSIONS = str(Path(__file__).resolve().parent / "cpp_extensions")
 ON_MEMCPY_BACKEND = os.environ.get("PYTORCH_TEST_MEMCPY_BACKEND") == "1"

@@ -2,21 +2,24 @@
 # ruff: noqa: F821
 
 import gc
+import os
 import unittest
 import weakref
+from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     checked,
     filled,
     free,
+    LivenessTestCase,
     needs,
     needs_cuda,
     rand,
     this_line,
 )
+
+import torch
 from torch import nn
 from torch.testing._internal.common_utils import run_tests
 
@@ -242,6 +245,13 @@ class TestInterface(LivenessTestCase):
         del x
         self.assertRaises(torch.cuda.CUDAGraphInputError, graph.check_inputs)
 
+    def test_the_keyword_is_no_mode(self):
+        for word in "off", "0", "default", "warn", "maybe":
+            with self.assertRaisesRegex(
+                ValueError, f"check_input_liveness .* '{word}'"
+            ):
+                capture(rand(8).neg, check_input_liveness=word)
+
     def test_recapture_after_the_error(self):
         x = rand(8)
         graph, _ = capture(lambda: x + 3)
@@ -287,6 +297,14 @@ class TestInterface(LivenessTestCase):
         self.assertReplays(graph)
         del other
         self.assertDead(graph)
+
+    def test_a_finding_names_its_process(self):
+        x = rand(8)
+        graph, _ = capture(x.neg)
+        free(x)
+        with mock.patch.dict(os.environ, RANK="5"):
+            finding = self.assertDead(graph)
+        self.assertEqual((finding.pid, finding.rank), (os.getpid(), 5))
 
     def test_optimizer_names(self):
         model = nn.Linear(8, 8).cuda()

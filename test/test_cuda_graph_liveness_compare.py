@@ -1,27 +1,28 @@
 # Owner(s): ["module: cuda graphs"]
 """check_against() finds each difference between two captures, and leaves no trace."""
 
-import contextlib
-import ctypes
+import functools
 import gc
 import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
-    checked,
+    CompareTestCase,
     filled,
     mode,
     needs,
     needs_cuda,
+    needs_cupy,
     needs_library,
     rand,
     side_stream,
+    struct_kernel,
     this_line,
 )
+
+import torch
 from torch import nn
 from torch.cuda import graph_liveness
 from torch.testing._internal.common_utils import (
@@ -31,70 +32,9 @@ from torch.testing._internal.common_utils import (
 )
 
 
-def struct_kernel(padding):
-    """Returns launch(tensor, length), which passes both in one struct."""
-    from cuda.bindings import driver, nvrtc
-
-    class Span(ctypes.Structure):
-        _fields_ = [
-            ("data", ctypes.c_void_p),
-            ("first", ctypes.c_int),
-            ("length", ctypes.c_int),
-            ("unused", ctypes.c_void_p * padding),
-        ]
-
-    source = b"""struct Span { float* data; int first, length; void* unused[%d]; };
-    extern "C" __global__ void clear(Span s) { if (threadIdx.x < s.length) s.data[threadIdx.x] = 0; }"""
-    program = checked(
-        nvrtc.nvrtcCreateProgram(source % padding, b"clear.cu", 0, [], [])
-    )
-    target = b"--gpu-architecture=sm_%d%d" % torch.cuda.get_device_capability()
-    checked(nvrtc.nvrtcCompileProgram(program, 1, [target]))
-    cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
-    checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-    kernel = checked(
-        driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), b"clear")
-    )
-
-    def launch(tensor, length, garbage=0):
-        span, stream = Span(tensor.data_ptr(), 0, length), torch.cuda.current_stream()
-        span.unused[0] = garbage
-        checked(
-            driver.cuLaunchKernel(
-                kernel, 1, 1, 1, 8, 1, 1, 0, stream.cuda_stream, ((span,), (None,)), 0
-            )
-        )
-
-    return launch
-
-
-class CompareTestCase(LivenessTestCase):
-    @contextlib.contextmanager
-    def assertNoWarning(self):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            yield
-        self.assertEqual([str(each.message) for each in caught], [])
-
-    def assertSame(self, step, other=None, **options):
-        graph, _ = capture(step, **options)
-        between = [rand(size) for size in (8, 1 << 20)]
-        with self.assertNoWarning():
-            graph.check_against(other or step)
-        self.assertReplays(graph)
-        del between
-        return graph
-
-    def assertDiffers(self, first, second, pattern):
-        """Returns the first finding."""
-        graph = self.assertSame(first)
-        with self.assertRaises(torch.cuda.CUDAGraphInputError) as caught:
-            graph.check_against(second)
-        finding = caught.exception.findings[0]
-        self.assertEqual(finding.kind, "different-graph")
-        self.assertRegex(f"{finding.input.name} {finding.problem}", pattern)
-        self.assertReplays(graph)
-        return finding
+def current_modes():
+    cast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), cast
 
 
 @needs_cuda
@@ -207,7 +147,11 @@ class TestDifferences(CompareTestCase):
 
         for change, pattern in (
             ({"length": 200}, "argument 2 of `scale_first` was 24 and is now 200"),
-            ({"factor": 0.1}, "argument 3 of `scale_first` was 0.5 and is now 0.1$"),
+            (
+                {"factor": 0.1},
+                "argument 3 of `scale_first` was 0.5 and is now 0.1 as floats",
+            ),
+            ({"length": 1234567891}, "was 24 and is now 1234567891 as integers, or"),
             ({"source": y}, "argument 0 of `scale_first` was the memory at"),
             ({"grid": 2}, "the grid's x of `scale_first` was 1 and is now 2"),
             ({"offset": 128}, "argument 1 of `scale_first` was one temporary"),
@@ -224,29 +168,75 @@ class TestDifferences(CompareTestCase):
 
     @needs("cuda")
     def test_structs(self):
-        x, y = rand(8), rand(8)
-        small, large = struct_kernel(1), struct_kernel(100)
-        self.assertDiffers(
-            lambda: small(x, 4),
-            lambda: small(x, 5),
-            "byte 12 of argument 0 of `clear` was 4 and is now 5",
-        )
-        self.assertDiffers(
-            lambda: large(x, 4),
-            lambda: large(y, 4),
-            "byte 0 of argument 0 of `clear` was the memory",
-        )
+        tensors = rand(8), rand(8)
+        x, y = (it.data_ptr() for it in tensors)
+        for launch in struct_kernel(1), struct_kernel(100):
+            self.assertDiffers(
+                functools.partial(launch, x, 4),
+                functools.partial(launch, y, 4),
+                "byte 0 of argument 0 of `clear` was the memory",
+            )
+            # Nothing tells a field from padding.
+            graph, _ = capture(functools.partial(launch, x, 4))
+            with warnings.catch_warnings(record=True):
+                graph.check_against(functools.partial(launch, x, 5))
+            (gap,) = graph.coverage_gaps()
+            self.assertEqual(gap.cause, "struct-parameter")
+            self.assertIn("whether argument 0 of `clear`", gap.what)
         self.assertSame(
-            lambda: small(x + 1, 4), lambda: small(x + 1, 4, garbage=id(self))
+            lambda: launch(tensors[0].neg().data_ptr(), 4),
+            lambda: launch(tensors[0].neg().data_ptr(), 4, garbage=id(self)),
         )
-        graph, _ = capture(lambda: large(x, 4))
-        with self.assertWarnsRegex(
-            UserWarning, "cannot see whether argument 0 of `clear`"
-        ):
-            graph.check_against(lambda: large(x, 5))
-        self.assertEqual(
-            [gap.cause for gap in graph.coverage_gaps()], ["struct-parameter"]
+
+    @needs_cupy
+    def test_an_unchanged_step_of_cupy(self):
+        import cupy
+
+        x, y, z = rand(64, 3), rand(64, 3), rand(64, 3)
+
+        def step(source=x):
+            with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+                cupy.multiply(arrays[id(source)], 2, out=arrays[id(y)])
+
+        arrays = {id(it): cupy.asarray(it) for it in (x, y, z)}
+        graph, _ = capture(step)
+        for _ in range(100):
+            graph.check_against(step)
+        self.assertRaises(
+            torch.cuda.CUDAGraphInputError, graph.check_against, lambda: step(z)
         )
+
+    @parametrize("name", ["no_grad", "inference_mode", "autocast"])
+    @parametrize("where", ["around", "inside"])
+    def test_the_step_runs_in_the_modes_of_the_capture(self, name, where):
+        layer, x, seen = nn.PReLU().cuda(), rand(4, 8), []
+        modes = {
+            "autocast": lambda: torch.autocast(
+                "cuda", torch.bfloat16, cache_enabled=False
+            )
+        }
+        enter = modes.get(name) or getattr(torch, name)
+
+        def step():
+            seen.append(current_modes())
+            return layer(x)
+
+        if where == "around":
+            with enter():
+                graph, _ = capture(step)
+        else:
+            graph, _ = capture(lambda: enter()(step)())
+        before = current_modes()
+        graph.check_against(step)
+        self.assertEqual(seen[-1], seen[0])
+        self.assertEqual(current_modes(), before)
+
+    def test_the_callers_modes_do_not_reach_the_step(self):
+        layer, x = nn.PReLU().cuda(), rand(4, 8)
+        step = lambda: torch.autograd.grad(layer(x).sum(), layer.weight)
+        graph, _ = capture(step)
+        with torch.no_grad(), torch.autocast("cuda"), self.assertNoWarning():
+            graph.check_against(step)
 
     def test_graphs_that_share_a_pool(self):
         x = rand(8)
@@ -343,6 +333,14 @@ class TestLeavesNoTrace(CompareTestCase):
         self.assertEqual(torch.cuda.current_stream(), stream)
         self.assertReplays(graph)
         self.assertEqual(x.tolist(), [2] * 8)
+
+    @unittest.skipIf(
+        torch.__version__ < "2.16", "has room for any number of generators"
+    )
+    def test_more_generators_than_a_graph_has_room_for_by_default(self):
+        generators = [torch.Generator("cuda") for _ in range(20)]
+        step = lambda: [torch.rand(8, device="cuda", generator=it) for it in generators]
+        self.assertSame(step, graph=torch.cuda.CUDAGraph(num_rng_states=32))
 
     def test_a_workspace_that_only_the_new_capture_needs(self):
         x = rand(8, 2048)

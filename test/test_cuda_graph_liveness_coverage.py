@@ -1,32 +1,43 @@
 # Owner(s): ["module: cuda graphs"]
 """What the checker says of the things that it cannot see, and of its own errors."""
 
+import contextlib
 import ctypes
 import gc
+import itertools
 import signal
+import sys
 import threading
+import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
+    borrow,
     capture,
     checked,
     free,
+    LivenessTestCase,
+    mode,
     needs,
     needs_cuda,
+    needs_cupy,
     python_calls_of_checker,
     rand,
+    side_stream,
+    struct_kernel,
     this_line,
 )
-from torch.cuda.graph_liveness import _hooks, _names, _native, _reporter
+
+import torch
+from torch.cuda.graph_liveness import _hooks, _native, _reporter, _tracker
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
+
 
 LIBC = ctypes.CDLL(None)
 
@@ -124,6 +135,48 @@ class TestGaps(LivenessTestCase):
         self.assertNotIn("strict", str(caught.warning))
         self.assertEqual(causes(graph), ["unowned-memory"])
 
+    def test_a_borrower_of_memory_that_went_back_to_the_driver(self):
+        borrower = borrow(rand(1 << 24))
+        torch.cuda.empty_cache()
+        try:
+            graph, _ = capture(borrower[1 << 23 :][:8].neg, warmups=0)
+            graph.check_inputs()
+        except torch.cuda.CUDAGraphInputError:
+            self.skipTest("the allocator has kept that memory, so the free was seen")
+        self.assertEqual(causes(graph), ["unowned-memory"])
+
+    def test_memory_with_no_owner_in_a_struct(self):
+        launch, address = struct_kernel(1), self.raw_memory()
+        for offset in 0, 16:
+            graph, _ = capture(lambda: launch(address + offset, 4))  # noqa: B023
+            self.assertEqual(causes(graph), ["unowned-memory"])
+
+    @needs_cupy
+    def test_an_array_of_cupy(self):
+        import cupy
+
+        source, target = cupy.ones(1 << 20), cupy.ones(1 << 20)
+
+        def step():
+            with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+                cupy.multiply(source[512:], 7, out=target[512:])
+
+        self.assertEqual(set(causes(capture(step)[0])), {"unowned-memory"})
+
+    @unittest.skipIf(torch.__version__ < "2.9", "has no such handles")
+    @parametrize("handle", ["raw_cuda_graph", "raw_cuda_graph_exec"])
+    def test_a_raw_handle(self, handle):
+        x, graph = rand(8), torch.cuda.CUDAGraph(keep_graph=True)
+        capture(x.neg, graph=graph)
+        graph.instantiate()
+        eval(
+            "take()", {"__name__": "torch.cuda.graphs", "take": getattr(graph, handle)}
+        )
+        self.assertEqual(causes(graph), [])
+        with self.assertWarnsRegex(UserWarning, r"call check_inputs\(\) before"):
+            self.assertNotEqual(getattr(graph, handle)(), 0)
+        self.assertEqual(causes(graph), ["raw-handle"])
+
     @parametrize("way", ["pointer", "slice", "interface"])
     def test_a_borrower_of_device_memory_is_not_its_owner(self, way):
         address, device = self.raw_memory(), rand(1).device
@@ -157,6 +210,13 @@ class TestGaps(LivenessTestCase):
 
 @needs_cuda
 class TestCheckingIsKept(LivenessTestCase):
+    @unittest.skipIf(torch.__version__ < "2.15", "has no hooks around a replay")
+    def test_the_check_comes_after_the_hooks_of_a_replay(self):
+        x = rand(8)
+        graph, _ = capture(x.neg)
+        graph.register_replay_start_hook(lambda _: free(x))
+        self.assertDead(graph)
+
     def test_open_captures_do_not_share_a_pool(self):
         x, barrier, made = rand(8), threading.Barrier(2, timeout=60), []
 
@@ -199,7 +259,11 @@ class TestTheProgramGoesOn(LivenessTestCase):
     def test_an_error_while_naming_loses_only_the_names(self):
         layer, x = torch.nn.Linear(8, 8).cuda(), rand(8, 8)
         with (
-            mock.patch.object(_names, "_table_of", side_effect=KeyError),
+            mock.patch.object(
+                torch.cuda.graph_liveness.names._tables,
+                "_table_of",
+                side_effect=KeyError,
+            ),
             self.assertWarnsRegex(UserWarning, "could not be named"),
         ):
             graph, _ = capture(lambda: layer(x))
@@ -208,9 +272,39 @@ class TestTheProgramGoesOn(LivenessTestCase):
 
     def test_ctrl_c_at_the_end_of_a_capture(self):
         stream, interrupt = torch.cuda.current_stream(), KeyboardInterrupt
-        with mock.patch.object(_names.Names, "note_capture", side_effect=interrupt):
+        with mock.patch.object(
+            _tracker.Tracker, "capture_ended", side_effect=interrupt
+        ):
             self.assertRaises(KeyboardInterrupt, capture, rand(8).neg)
         self.assertEqual(torch.cuda.current_stream(), stream)
+
+    def test_ctrl_c_at_any_point_of_a_captures_beginning(self):
+        package, interrupted = torch.cuda.graph_liveness.__path__[0], 0
+        for number in itertools.count():
+            x, graph, events = rand(8), torch.cuda.CUDAGraph(), itertools.count()
+
+            def interrupt(frame, event, _, events=events, number=number):
+                if (
+                    frame.f_code.co_filename.startswith(package)
+                    and next(events) == number
+                ):
+                    raise KeyboardInterrupt
+
+            with torch.cuda.stream(side_stream()):
+                sys.setprofile(interrupt)
+                with contextlib.suppress(KeyboardInterrupt):
+                    graph.capture_begin(check_input_liveness=True)
+                sys.setprofile(None)
+                if torch.cuda.is_current_stream_capturing():
+                    x.neg_()
+                    graph.capture_end()
+                    free(x)
+                    self.assertDead(graph)
+                    interrupted += 1
+            if next(events) <= number:
+                break
+        self.assertGreater(interrupted, 5)
+        self.assertIsNone(capture(rand(8).neg, check_input_liveness=False)[0]._tracker)
 
     def test_ctrl_c_during_a_warning_is_not_lost(self):
         signalled = []
@@ -229,7 +323,7 @@ class TestTheProgramGoesOn(LivenessTestCase):
     def test_an_error_from_cpp_keeps_its_type_and_findings(self):
         x = rand(8)
         # Such a graph has no Python handler, as one that C++ code has captured.
-        with mock.patch.object(_hooks, "track"):
+        with mode("raise"), mock.patch.object(_hooks, "mode_for", return_value="off"):
             graph, _ = capture(x.neg)
         address = x.data_ptr()
         free(x)

@@ -8,19 +8,21 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from graph_liveness_regression_utils import (
-    RegressionTestCase,
     instantiate_checked_tests,
+    RegressionTestCase,
     stalls,
 )
 from graph_liveness_utils import free, needs_cuda, needs_library, needs_values
+
+import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
 from torch.utils._pytree import tree_map_only
+
 
 FLOATS = (torch.float32, torch.float64)
 SIGNED = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8)

@@ -9,10 +9,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import torch
-from functorch.experimental import control_flow
 from graph_liveness_regression_utils import BesideCheckedGraphs
 from graph_liveness_utils import needs_cuda
+
+import torch
+from functorch.experimental import control_flow
 from torch._export.db.case import SupportLevel
 from torch._export.db.examples import all_examples
 from torch._export.serde import serialize as serde
@@ -24,6 +25,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 from torch.utils._pytree import tree_leaves
+
 
 aten = torch.ops.aten
 EXAMPLES = {

@@ -6,9 +6,10 @@ The fuser does not take ``rand_like`` into a group. Those cases assert their val
 is fused.
 """
 
-import torch
 from graph_liveness_regression_utils import BesideCheckedGraphs
 from graph_liveness_utils import needs_cuda
+
+import torch
 
 # Recent releases have dropped these three from torch.jit.
 from torch.jit._fuser import set_fusion_strategy
@@ -16,6 +17,7 @@ from torch.jit._script import script
 from torch.jit._trace import trace
 from torch.testing._internal.common_utils import run_tests
 from torch.utils._python_dispatch import TorchDispatchMode
+
 
 GROUP = "prim::TensorExprGroup"
 

@@ -7,17 +7,18 @@ import gc
 import warnings
 import weakref
 
-import torch
-import torch.nn.functional as F
 from graph_liveness_utils import (
-    StrictTestCase,
     capture,
     mode,
     needs_cuda,
     python_calls_of_checker,
     rand,
+    StrictTestCase,
     this_line,
 )
+
+import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,

@@ -10,8 +10,9 @@ import time
 import warnings
 from unittest import mock
 
+from graph_liveness_utils import capture, needs_cuda, rand, side_stream, StrictTestCase
+
 import torch
-from graph_liveness_utils import StrictTestCase, capture, needs_cuda, rand, side_stream
 from torch import nn
 from torch.cuda import graph_liveness
 from torch.testing._internal.common_utils import (

@@ -2,15 +2,15 @@
 # ruff: noqa: F821
 """Each way in which an address reaches a graph's nodes, and the look-alikes that are no use."""
 
+import os
 import unittest
+from unittest import mock
 
-import torch
-import torch.nn.functional as F
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     checked,
     free,
+    LivenessTestCase,
     needs,
     needs_cached_workspaces,
     needs_cuda,
@@ -19,6 +19,9 @@ from graph_liveness_utils import (
     needs_observed_custom_ops,
     rand,
 )
+
+import torch
+import torch.nn.functional as F
 from torch.testing._internal.common_utils import run_tests
 
 
@@ -145,7 +148,8 @@ class TestKernelsOutsideOps(LivenessTestCase):
         free(x)
         x.untyped_storage().resize_(x.nbytes)
         self.assertEqual(x.data_ptr(), address)
-        self.assertReplays(graph)
+        with self.assertWarnsRegex(UserWarning, "regrown-storage"):
+            self.assertReplays(graph)
         free(x)
         stranger = rand(1 << 22)
         self.assertEqual(stranger.data_ptr(), address)
@@ -361,7 +365,7 @@ class TestNestedGraphs(LivenessTestCase):
         node = add(graph, dependencies)
         checked(driver.cuStreamUpdateCaptureDependencies(stream, [node], None, 1, 1))
 
-    def add_conditional(self):
+    def add_conditional(self, kind="IF", count=1):
         from cuda.bindings import driver
 
         parameters = driver.CUgraphNodeParams()
@@ -375,10 +379,10 @@ class TestNestedGraphs(LivenessTestCase):
             parameters.conditional.handle = checked(
                 driver.cuGraphConditionalHandleCreate(graph, context, 1, 1)
             )
-            parameters.conditional.type = (
-                driver.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_IF
+            parameters.conditional.type = getattr(
+                driver.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}"
             )
-            parameters.conditional.size = 1
+            parameters.conditional.size = count
             parameters.conditional.ctx = context
             return checked(
                 driver.cuGraphAddNode(
@@ -387,7 +391,7 @@ class TestNestedGraphs(LivenessTestCase):
             )
 
         self.add_node(add)
-        return parameters.conditional.phGraph_out[0]
+        return [parameters.conditional.phGraph_out[index] for index in range(count)]
 
     def test_child_graph(self):
         from cuda.bindings import driver
@@ -404,10 +408,10 @@ class TestNestedGraphs(LivenessTestCase):
 
         self.assertInputs(capture(lambda: self.add_node(add), warmups=0)[0], [x])
 
-    def run_in_a_body(self, work):
+    def run_in_a_body(self, work, body=None):
         from cuda.bindings import driver
 
-        stream, body = torch.cuda.Stream(), self.add_conditional()
+        stream, body = torch.cuda.Stream(), body or self.add_conditional()[0]
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         checked(
             driver.cuStreamBeginCaptureToGraph(
@@ -450,9 +454,43 @@ class TestNestedGraphs(LivenessTestCase):
         self.assertInputs(graph, [x, inner])
         self.assertEqual(graph.coverage_gaps(), [])
 
-    def test_unseen_body_is_a_gap(self):
-        with self.assertWarnsRegex(UserWarning, "cannot see into a conditional node"):
-            graph, _ = capture(self.add_conditional, warmups=0)
+    def test_every_body_is_read(self):
+        for kind, count in ("IF", 2), ("SWITCH", 4):
+            inputs = [rand(8) for _ in range(count)]
+
+            def work(kind=kind, inputs=inputs):
+                for x, body in zip(inputs, self.add_conditional(kind, len(inputs))):
+                    self.run_in_a_body(x.neg_, body)
+
+            graph, _ = capture(work, warmups=0)
+            self.assertInputs(graph, inputs)
+            self.assertEqual(graph.coverage_gaps(), [])
+
+    def test_a_body_in_a_body(self):
+        x = rand(8)
+        graph, _ = capture(
+            lambda: self.run_in_a_body(lambda: self.run_in_a_body(x.neg_)), 0
+        )
+        self.assertInputs(graph, [x])
+
+    def test_a_body_in_which_no_op_ran(self):
+        from cuda.bindings import driver
+
+        x = rand(8)
+        fill = lambda: driver.cuMemsetD8Async(
+            x.data_ptr(), 0, 8, torch.cuda.current_stream().cuda_stream
+        )
+        graph, _ = capture(lambda: self.run_in_a_body(fill), warmups=0)
+        self.assertInputs(graph, [x])
+        self.assertEqual(graph.coverage_gaps(), [])
+
+    def test_a_body_that_the_driver_does_not_show_is_a_gap(self):
+        x = rand(8)
+        with (
+            mock.patch.dict(os.environ, TMPDIR=os.devnull),
+            self.assertWarnsRegex(UserWarning, "cannot see into a conditional node"),
+        ):
+            graph, _ = capture(lambda: self.run_in_a_body(x.neg_), warmups=0)
         causes = [gap.cause for gap in graph.coverage_gaps()]
         self.assertEqual(causes, ["conditional-body"])
 

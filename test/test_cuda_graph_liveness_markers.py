@@ -4,13 +4,14 @@
 import subprocess
 import sys
 import tempfile
-import unittest
 from pathlib import Path
 from xml.etree import ElementTree
 
-import torch
 from graph_liveness_utils import needs, needs_cuda
-from torch.testing._internal.common_utils import TestCase, run_tests
+
+import torch
+from torch.testing._internal.common_utils import run_tests, TestCase
+
 
 IS_ADDON = torch.cuda.graph_liveness.__name__ != "torch.cuda.graph_liveness"
 LOAD = [] if IS_ADDON else ["-p", "torch.cuda.graph_liveness.pytest_plugin"]
@@ -80,12 +81,9 @@ class TestMarkersOnSharedGraphs(TestCase):
         for name in ("test_next", "test_next_again", "test_swallowed"):
             self.assertIn("1 dead tensor(s)", self.failures[name])
 
-    # The plugin hears of a graph's finding only once, which fails these two.
-    @unittest.expectedFailure
     def test_each_test_that_swallows_the_error_fails(self):
         self.assertIn("1 dead tensor(s)", self.failures["test_swallowed_again"])
 
-    @unittest.expectedFailure
     def test_expect_is_met_each_time(self):
         for name in ("test_expected[1]", "test_expected[2]"):
             self.assertEqual(self.failures[name], "")

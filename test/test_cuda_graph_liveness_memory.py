@@ -2,24 +2,26 @@
 # ruff: noqa: F821
 """Each kind of memory that a graph can use, and what its death means."""
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     borrow,
     capture,
     free,
+    LivenessTestCase,
     needs,
     needs_cached_workspaces,
     needs_cuda,
     needs_cupy,
     rand,
 )
+
+import torch
 from torch.testing._internal.common_device_type import largeTensorTest
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
+
 
 # Large enough for a segment of its own, so that its address comes back.
 LARGE = 1 << 23
@@ -348,9 +350,14 @@ class TestOtherAllocators(LivenessTestCase):
             pointers = [ctypes.cast(function, ctypes.c_void_p).value for function in (allocate, release)]
             torch._C._cuda_changeCurrentAllocator(torch._C._cuda_customAllocator(*pointers))
             torch.cuda.synchronize()
+            held, graph = [torch.ones(8).cuda()], torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, check_input_liveness=True):
+                held.pop().neg()
+            assert [gap.cause for gap in graph.coverage_gaps()] == ["import-dropped"]
             x, graph = torch.full((8,), 4.0).cuda(), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, check_input_liveness=True):
                 y = (x + 1).copy_(x).clone()
+            assert not graph.coverage_gaps()
             graph.replay()
             print(y.tolist()[0], end=" ")
             del y

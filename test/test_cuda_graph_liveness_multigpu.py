@@ -4,10 +4,9 @@
 
 import io
 
-import torch
 from graph_liveness_regression_utils import (
-    RegressionTestCase,
     instantiate_checked_tests,
+    RegressionTestCase,
     stalls,
 )
 from graph_liveness_utils import (
@@ -16,12 +15,15 @@ from graph_liveness_utils import (
     needs_observed_custom_ops,
     needs_two_gpus,
 )
+
+import torch
 from torch.cuda import comm
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
+
 
 DEVICES = (0, 1)
 # Holds two or three of `assorted`'s tensors, so that coalescing needs several buffers.

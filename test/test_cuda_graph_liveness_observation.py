@@ -9,9 +9,10 @@ import unittest
 import warnings
 import weakref
 
+from graph_liveness_utils import capture, needs_cuda, rand, StrictTestCase
+
 import torch
 import torch.nn.functional as F
-from graph_liveness_utils import StrictTestCase, capture, needs_cuda, rand
 from torch import nn
 from torch.cuda import graph_liveness
 from torch.testing._internal.common_utils import (
@@ -21,6 +22,7 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 from torch.testing._internal.two_tensor import TwoTensor
+
 
 needs_script = unittest.skipIf(
     sys.version_info >= (3, 14), "TorchScript does not support this Python"

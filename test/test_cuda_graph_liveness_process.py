@@ -5,17 +5,18 @@ import gc
 import warnings
 import weakref
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     free,
+    LivenessTestCase,
     mode,
     needs,
     needs_cuda,
     rand,
     this_line,
 )
+
+import torch
 from torch import nn
 from torch.cuda import graph_liveness
 from torch.testing._internal.common_utils import run_tests

@@ -5,22 +5,23 @@ import copy
 import tempfile
 import warnings
 
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from graph_liveness_utils import (
-    SIMULATED,
-    LivenessTestCase,
-    StrictTestCase,
     capture,
     free,
+    LivenessTestCase,
     mode,
     needs,
     needs_cuda,
     needs_library,
     rand,
+    SIMULATED,
+    StrictTestCase,
     this_line,
 )
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.common_utils import run_tests
 
@@ -314,7 +315,7 @@ class TestPrograms(LivenessTestCase):
                 dist.destroy_process_group()
 
     def test_cudnn_attention_and_random_numbers(self):
-        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.attention import sdpa_kernel, SDPBackend
 
         backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         if not SIMULATED:
@@ -402,7 +403,7 @@ class TestPlantedChanges(StrictTestCase):
         self.assertFound(graph, step, "changed-hyperparameter")
 
     def lora_llama(self):
-        from peft import LoraConfig, get_peft_model
+        from peft import get_peft_model, LoraConfig
         from transformers import LlamaConfig, LlamaForCausalLM
 
         sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256}

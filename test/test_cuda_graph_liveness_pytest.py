@@ -9,9 +9,11 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-import torch
 from graph_liveness_utils import needs, needs_cuda
-from torch.testing._internal.common_utils import TestCase, run_tests
+
+import torch
+from torch.testing._internal.common_utils import run_tests, TestCase
+
 
 FLAG = "--cuda-graph-liveness"
 IS_ADDON = torch.cuda.graph_liveness.__name__ != "torch.cuda.graph_liveness"

@@ -9,25 +9,25 @@ import types
 import warnings
 from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     filled,
     free,
+    LivenessTestCase,
     needs_cuda,
     needs_two_gpus,
     this_line,
 )
+
+import torch
 from torch import nn
 from torch.cuda import graph_liveness
+from torch.cuda.graph_liveness.results import _memory, _subject
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
-
-_memory, _subject = graph_liveness.compare._memory, graph_liveness.compare._subject
 
 
 def table(*shape, dtype=torch.float32):

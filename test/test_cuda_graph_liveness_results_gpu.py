@@ -8,17 +8,18 @@ import tempfile
 import types
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
+    LivenessTestCase,
     needs,
     needs_cuda,
     needs_values,
     rand,
 )
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.cuda import graph_liveness
 from torch.testing._internal.common_utils import (
@@ -136,7 +137,7 @@ class TestRealSteps(GpuTestCase):
 
     @needs("peft")
     def test_lora(self):
-        from peft import LoraConfig, get_peft_model
+        from peft import get_peft_model, LoraConfig
 
         lora = LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.1)
         model, x = get_peft_model(llama(), lora).train(), rand(1, 8, 64)
@@ -216,7 +217,7 @@ class TestRealSteps(GpuTestCase):
                 dist.destroy_process_group()
 
     def test_cudnn_attention_and_random_numbers(self):
-        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.attention import sdpa_kernel, SDPBackend
 
         model, lstm = convolutions(), nn.LSTM(8, 8, 2, dropout=0.5).cuda()
         image, q = rand(2, 3, 8, 8), rand(1, 2, 64, 64, dtype=torch.half)

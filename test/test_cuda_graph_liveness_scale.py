@@ -6,16 +6,17 @@ import gc
 import sys
 from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
-    StrictTestCase,
     capture,
     free,
+    LivenessTestCase,
     needs,
     needs_cuda,
     rand,
+    StrictTestCase,
 )
+
+import torch
 from torch import nn
 from torch.cuda.graph_liveness import strict
 from torch.testing._internal.common_utils import (
@@ -74,12 +75,12 @@ class TestNames(LivenessTestCase):
 
     def test_small_graphs_share_one_table_and_read_no_model(self):
         inputs = [rand(8) for _ in range(64)]
-        with counting(torch.cuda.graph_liveness._names, "_read_names") as reads:
+        with counting(torch.cuda.graph_liveness.names._tables, "_read_names") as reads:
             graphs = capture_each(self.model[0].bias.add, inputs)
         mine = [it for it in reads.call_args_list if it.args[0] is self.model]
         self.assertEqual(len(mine), 1)
         graphs += self.capture_with_new_inputs(8)
-        tables = [it._tracker._names._at_capture.maps[-1] for it in graphs]
+        tables = [it._tracker.reporter.names._at_capture.maps[-1] for it in graphs]
         self.assertEqual(len({*map(id, tables)}), 1)
         free(self.model[0].bias)
         self.assertEqual(self.assertDead(graphs[-1]).input.name, "0.bias")

@@ -5,8 +5,9 @@ import gc
 import weakref
 from collections import OrderedDict
 
+from graph_liveness_utils import capture, LivenessTestCase, mode, needs_cuda, rand
+
 import torch
-from graph_liveness_utils import LivenessTestCase, capture, mode, needs_cuda, rand
 from torch import nn
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,

@@ -1,21 +1,22 @@
 # Owner(s): ["module: cuda graphs"]
-"""Each name in the two files Spellings.h, against the torch that runs this."""
+"""Each name that a verdict or a hint depends on, against the torch that runs this."""
 
 import inspect
 import mmap
 from pathlib import Path
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     borrow,
     capture,
+    LivenessTestCase,
     mode,
     needs,
     needs_cuda,
     rand,
 )
-from torch.cuda.graph_liveness import _native
+
+import torch
+from torch.cuda.graph_liveness import _inductor
 from torch.testing._internal.common_utils import run_tests
 
 
@@ -82,7 +83,7 @@ class TestSpellings(LivenessTestCase):
     def test_inductor_graph(self):
         from torch._inductor import cudagraph_trees
 
-        module, attribute = _native.native().INDUCTOR_GRAPH
+        module, attribute = _inductor.INDUCTOR_GRAPH
         node = cudagraph_trees.CUDAGraphNode
         self.assertEqual(node.__module__, module)
         # The list is complete before the capture, and is not changed later.

@@ -4,15 +4,17 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from graph_liveness_utils import (
-    StrictTestCase,
     capture,
+    checked,
     needs,
     needs_cuda,
     rand,
+    StrictTestCase,
     this_line,
 )
+
+import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -153,6 +155,31 @@ class TestRaceBetweenBranches(StrictTestCase):
         )
         self.assertFreedAt(finding, __file__, reuse_line)
         self.assertEqual(finding.input.uses[0].stacks.python[-1].line, line)
+
+    @needs("cuda.bindings")
+    def test_a_kernel_that_may_start_early_is_a_gap(self):
+        from cuda.bindings import driver
+
+        x, out, edge = rand(256), rand(256), driver.CUgraphEdgeData()
+        edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+
+        def step():
+            torch.neg(x.sin(), out=out)
+            stream = torch.cuda.current_stream().cuda_stream
+            last = driver.cuStreamGetCaptureInfo(stream)[4]
+            checked(
+                driver.cuStreamUpdateCaptureDependencies(stream, last, [edge], 1, 1)
+            )
+            return x.cos()
+
+        x.sin().cos().neg()
+        with self.assertWarnsRegex(UserWarning, "a kernel that may start early"):
+            graph, _ = capture(step, warmups=0)
+        self.assertEqual(
+            [it.cause for it in graph.coverage_gaps()], ["programmatic-launch"]
+        )
+        self.assertReplays(graph)
 
     def test_the_reuse_is_of_a_part_that_is_not_read(self):
         x, out = rand(1024), rand(128)

@@ -11,18 +11,19 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from graph_liveness_utils import (
-    SIMULATED,
-    LivenessTestCase,
     capture,
     free,
+    LivenessTestCase,
     needs,
     needs_cuda,
     rand,
     run_python,
     side_stream,
+    SIMULATED,
 )
+
+import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

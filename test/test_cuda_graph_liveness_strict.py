@@ -10,9 +10,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from graph_liveness_utils import (
-    StrictTestCase,
     allocate_until,
     borrow,
     capture,
@@ -22,8 +20,11 @@ from graph_liveness_utils import (
     needs_cuda,
     python_calls_of_checker,
     rand,
+    StrictTestCase,
     this_line,
 )
+
+import torch
 from torch import nn
 from torch.cuda import graph_liveness
 from torch.testing._internal.common_utils import (

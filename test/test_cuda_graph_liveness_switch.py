@@ -9,20 +9,22 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     filled,
     free,
+    LivenessTestCase,
     mode,
     needs_cuda,
     python_calls_of_checker,
     rand,
     this_line,
 )
+
+import torch
 from torch.cuda import graph_liveness
-from torch.cuda.graph_liveness import _mode, _settings
+from torch.cuda.graph_liveness import _mode, _reporter
+from torch.cuda.graph_liveness.tools import _settings
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -74,7 +76,7 @@ class TestModeSetting(LivenessTestCase):
         for words, is_on in (("0 OFF false No", False), ("1 on True YES", True)):
             for word in words.split():
                 with environment(word, "_VERBOSE"), environment(word, "_REPORT"):
-                    verbose = _settings.is_set("TORCH_CUDA_GRAPH_LIVENESS_VERBOSE")
+                    verbose = _reporter.is_verbose()
                     self.assertEqual(verbose, is_on)
                     name = os.path.basename(_settings.report_file())
                     self.assertEqual(name, "cuda_graph_liveness.jsonl" * is_on)

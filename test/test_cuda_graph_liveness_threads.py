@@ -4,16 +4,17 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     allocate_until,
     capture,
     free,
+    LivenessTestCase,
     needs_cuda,
     rand,
     side_stream,
 )
+
+import torch
 from torch.testing._internal.common_utils import run_tests
 
 
@@ -76,16 +77,30 @@ class TestSeveralThreads(LivenessTestCase):
         graph = capture_with_second_thread(lambda: (held[0].neg(), replace(held)))
         self.assertEqual(self.assertDead(graph).input.uses[0].op, "aten::neg")
 
-    def test_the_same_outside_any_op_is_a_gap(self):
+    def fill(self, tensor):
+        address, stream = map(
+            ctypes.c_void_p, (tensor.data_ptr(), side_stream().cuda_stream)
+        )
+        fill = ctypes.CDLL("libcuda.so.1").cuMemsetD8Async
+        self.assertEqual(fill(address, 0, ctypes.c_size_t(8), stream), 0)
+
+    def test_the_same_outside_any_op(self):
         held, x = [rand(128)], rand(8)
+        graph = capture_with_second_thread(
+            lambda: (self.fill(held[0]), x.neg_(), replace(held))
+        )
+        self.assertDead(graph)
+        self.assertEqual(graph.coverage_gaps(), [])
+
+    def test_with_no_op_in_between_it_is_a_gap(self):
+        held = [rand(128)]
+        address = held[0].data_ptr()
 
         def work():
-            pointers = held[0].data_ptr(), side_stream().cuda_stream
-            address, stream = map(ctypes.c_void_p, pointers)
-            fill = ctypes.CDLL("libcuda.so.1").cuMemsetD8Async
-            self.assertEqual(fill(address, 0, ctypes.c_size_t(8), stream), 0)
-            x.neg_()
-            replace(held)
+            self.fill(held.pop())
+            with torch.cuda.stream(torch.cuda.default_stream()):
+                while not held or held[-1].data_ptr() != address:
+                    held.append(torch.UntypedStorage(512, device="cuda"))
 
         with self.assertWarnsRegex(UserWarning, "was reused"):
             graph = capture_with_second_thread(work)

@@ -13,6 +13,7 @@ import torch
 
 from . import _built_for
 
+
 _REBUILD = "To rebuild it, run in its source folder: pip install --force-reinstall --no-deps --no-cache-dir ."
 _installed = False
 
@@ -52,18 +53,22 @@ def _load_bindings() -> ModuleType:
 def _install_checker() -> None:
     from . import _stock_graph, graph_liveness, graphs
     from ._overlay import overlay
-    from .graph_liveness import _native, _tracker
+    from .graph_liveness import _hooks, _native, _tracker
 
     _native.load = _load_bindings
     overlay(_tracker.Tracker, _stock_graph.TrackerForUpstream)
     overlay(torch.cuda.CUDAGraph, _stock_graph.CUDAGraph)
     overlay(torch.cuda.CUDAGraph, graphs.CUDAGraph)
+    _hooks.with_graph_methods(torch.cuda.CUDAGraph)
     overlay(torch.cuda.graph, graphs.graph)
     make_graphed_callables = graphs.decorate_make_graphed_callables(
         torch.cuda.make_graphed_callables
     )
     vars(torch.cuda.graphs).update(make_graphed_callables=make_graphed_callables)
-    sys.modules["torch.cuda.graph_liveness"] = graph_liveness
+    # Or an import by the public path would load a second copy of a module.
+    for name, module in [*sys.modules.items()]:
+        if name.startswith(graph_liveness.__name__):
+            sys.modules["torch.cuda" + name.removeprefix(__package__)] = module
     vars(torch.cuda).update(
         graph_liveness=graph_liveness,
         make_graphed_callables=make_graphed_callables,

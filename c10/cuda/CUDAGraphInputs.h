@@ -23,21 +23,23 @@ using Address = uintptr_t;
 using PoolId = std::pair<unsigned long long, unsigned long long>;
 constexpr PoolId kDefaultPool{0, 0};
 
-// Raw frames, innermost first.
-using Stack = std::vector<const void*>;
-
-struct Trace {
-  const Stack* python = nullptr;
-  const Stack* native = nullptr;
-  // Keeps both. Each distinct pair is stored once.
-  std::shared_ptr<const void> owner;
-};
-
 // For a C++ frame, `file` is the library and `line` is 0.
 struct Frame {
   std::string file;
   std::string function;
   int line = 0;
+};
+
+struct PythonStack {
+  virtual ~PythonStack() = default;
+  // It may take the GIL.
+  virtual std::vector<Frame> frames() const = 0;
+};
+
+// Where something happened. Either stack may be null.
+struct Trace {
+  std::shared_ptr<const PythonStack> python;
+  std::shared_ptr<const std::vector<void*>> native;
 };
 
 // Both return the innermost frame first.

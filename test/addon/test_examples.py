@@ -6,12 +6,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from graph_liveness_utils import SIMULATED, LivenessTestCase, needs_cuda
+from graph_liveness_utils import LivenessTestCase, needs_cuda, SIMULATED
+
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
+
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # What each prints: the tensor or the line at fault, and then the sign that the fix works.

@@ -5,16 +5,17 @@ import inspect
 import unittest
 from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     free,
+    LivenessTestCase,
     mode,
     needs_cuda,
     rand,
     side_stream,
 )
+
+import torch
 from torch.testing._internal.common_utils import run_tests
 
 

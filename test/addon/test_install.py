@@ -12,7 +12,8 @@ import unittest
 from pathlib import Path
 
 import torch
-from torch.testing._internal.common_utils import TestCase, run_tests
+from torch.testing._internal.common_utils import run_tests, TestCase
+
 
 INSTALLED = importlib.util.find_spec("torch_graph_liveness")
 PRELUDE = """

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 from graph_liveness_utils import LivenessTestCase, needs_cuda, needs_values
+
 from torch.testing._internal.common_utils import run_tests
+
 
 EXAMPLE = Path(__file__).parents[2] / "examples/padded_batch.py"
 

@@ -5,17 +5,18 @@ import inspect
 import weakref
 from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     filled,
     free,
+    LivenessTestCase,
     mode,
     needs_cuda,
     python_calls_of_checker,
     rand,
 )
+
+import torch
 from torch import nn
 from torch.cuda import graph_liveness
 from torch.testing._internal.common_utils import (

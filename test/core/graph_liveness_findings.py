@@ -11,6 +11,7 @@ from torch.cuda.graph_liveness import (
     Use,
 )
 
+
 ADDRESS = 0x7F0000000000
 KERNEL = "void at::native::elementwise_kernel<4, at::native::Add<float> >(int, at::native::Add<float>)"
 

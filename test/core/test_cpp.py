@@ -11,15 +11,17 @@ import unittest
 import zlib
 from pathlib import Path
 
-import torch
 from filelock import FileLock
+
+import torch
 from torch.testing._internal.common_utils import (
-    IS_LINUX,
-    TestCase,
     instantiate_parametrized_tests,
+    IS_LINUX,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 SOURCES = Path(__file__).resolve().parents[1] / "cpp/graph_liveness"
 NAMES = [

@@ -9,7 +9,8 @@ import pickle
 
 import torch
 from torch.cuda import graph_liveness
-from torch.testing._internal.common_utils import TestCase, run_tests
+from torch.testing._internal.common_utils import run_tests, TestCase
+
 
 FIELDS = {
     "ExternalInput": "address size device memory alive name uses",

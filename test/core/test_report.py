@@ -14,31 +14,33 @@ import sysconfig
 import unittest
 from pathlib import Path
 
-import torch
 from graph_liveness_findings import (
     ADDRESS,
-    KERNEL,
     external_input,
     finding,
+    KERNEL,
     stacks,
     use,
 )
+
+import torch
 from torch.cuda.graph_liveness import (
+    _native,
+    _report,
     CUDAGraphInputError,
     CUDAGraphInputWarning,
     ExternalInputs,
     Holder,
     Stacks,
-    _native,
-    _report,
     strict,
 )
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 ROOT = Path(__file__).resolve().parents[2]
 TORCH_FRAME = (

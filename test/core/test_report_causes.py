@@ -1,10 +1,7 @@
 # Owner(s): ["module: cuda graphs"]
 """What a report says of graphs, causes and values, and where it came from. Needs no GPU."""
 
-import os
 import re
-import socket
-from unittest import mock
 
 from graph_liveness_findings import (
     ADDRESS,
@@ -17,8 +14,9 @@ from graph_liveness_findings import (
     stacks,
     use,
 )
-from torch.cuda.graph_liveness import ExternalInputs, _origin, _report
-from torch.testing._internal.common_utils import TestCase, run_tests
+
+from torch.cuda.graph_liveness import _report, ExternalInputs
+from torch.testing._internal.common_utils import run_tests, TestCase
 
 
 def report(*findings, verbose=False):
@@ -104,7 +102,8 @@ In 24 graphs.
 
 Replay Traceback (Python):
   File "/app/serve.py", line 40, in step
-If it is meant, call graph_liveness.ignore(graph, "dead-input", "changed-value"). To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
+If it is meant, call graph_liveness.ignore(graph, "dead-input", "changed-value"). \
+To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
         )
 
     def test_gaps(self):
@@ -186,7 +185,8 @@ In graph 3, captured at /app/serve.py:30.
 
 Replay Traceback (Python):
   File "/app/serve.py", line 40, in step
-If it is meant, call graph_liveness.ignore(graph, "changed-value"). To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
+If it is meant, call graph_liveness.ignore(graph, "changed-value"). \
+To see everything, set TORCH_CUDA_GRAPH_LIVENESS_VERBOSE=1 or call the error's full_report().""",
         )
 
     def test_distinct_values_are_all_shown(self):
@@ -213,31 +213,6 @@ If it is meant, call graph_liveness.ignore(graph, "changed-value"). To see every
     def test_a_value_whose_change_was_seen(self):
         text = report(changed_value("lr", event=stacks(("/app/a.py", 9, "decay"))))
         self.assertRegex(text, r'Traceback \(Python\):\n +File "/app/a.py", line 9')
-
-
-class TestStamp(TestCase):
-    def stamp(self, **environment):
-        with mock.patch.dict(os.environ, environment, clear=True):
-            return _origin.stamp(finding(graph=graph()))
-
-    def test_process(self):
-        stamped = self.stamp(RANK="5")
-        self.assertEqual(
-            (stamped.pid, stamped.rank, stamped.host, stamped.graph.number),
-            (os.getpid(), 5, socket.gethostname(), 3),
-        )
-        self.assertRegex(stamped.time, r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$")
-
-    def test_run(self):
-        for elastic, slurm, run in (
-            ("job", "17", "job"),
-            ("none", "17", "17"),
-            ("none", "", f"torchrun-{os.getppid()}"),
-        ):
-            stamped = self.stamp(TORCHELASTIC_RUN_ID=elastic, SLURM_JOB_ID=slurm)
-            self.assertEqual(stamped.run, run)
-        self.assertRegex(self.stamp().run, "^[0-9a-f]{8}$")
-        self.assertEqual(self.stamp().run, self.stamp().run)
 
 
 if __name__ == "__main__":

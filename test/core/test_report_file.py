@@ -21,20 +21,17 @@ from graph_liveness_findings import (
     stacks,
     use,
 )
-from torch.cuda.graph_liveness import (
-    GraphInfo,
-    Holder,
-    _report_file,
-    _report_line,
-    read_report_file,
-)
+
+from torch.cuda.graph_liveness import GraphInfo, Holder, read_report_file
+from torch.cuda.graph_liveness.tools import _report_file, _report_line
 from torch.testing._internal.common_utils import (
-    IS_LINUX,
-    TestCase,
     instantiate_parametrized_tests,
+    IS_LINUX,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 # Never edit this line: files like it are out there.
 VERSION_1 = (

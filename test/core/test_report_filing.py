@@ -6,6 +6,7 @@ import errno
 import fcntl
 import os
 import resource
+import socket
 import tempfile
 import threading
 import warnings
@@ -13,14 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from graph_liveness_findings import finding
+from graph_liveness_findings import finding, graph
 from graph_liveness_utils import run_python
-from torch.cuda.graph_liveness import _filing, read_report_file, set_report_file
+
+from torch.cuda.graph_liveness import read_report_file, set_report_file
+from torch.cuda.graph_liveness.tools import _filing, _origin
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
 
 
@@ -167,8 +170,9 @@ class TestFiling(TestCase):
             f"""
             import os, sys, torch
             sys.path.append({os.path.dirname(os.path.abspath(__file__))!r})
-            from graph_liveness_findings import finding
-            from torch.cuda.graph_liveness import _filing, set_report_file
+            from graph_liveness_findings import finding, graph
+            from torch.cuda.graph_liveness import set_report_file
+            from torch.cuda.graph_liveness.tools import _filing, _origin
 
             set_report_file({str(self.path)!r})
             assert _filing.Filer().file({{1: finding(pid=1)}})
@@ -184,6 +188,30 @@ class TestFiling(TestCase):
         self.filer.file(findings(1))
         with self.assertWarnsRegex(UserWarning, "never filed.\n.*Is a directory"):
             _filing._catch_up()
+
+
+class TestStamp(TestCase):
+    def stamp(self, **environment):
+        with mock.patch.dict(os.environ, environment, clear=True):
+            return _origin.stamp(finding(graph=graph()))
+
+    def test_process(self):
+        stamped = self.stamp()
+        self.assertEqual(
+            (stamped.host, stamped.graph.number), (socket.gethostname(), 3)
+        )
+        self.assertRegex(stamped.time, r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$")
+
+    def test_run(self):
+        for elastic, slurm, run in (
+            ("job", "17", "job"),
+            ("none", "17", "17"),
+            ("none", "", f"torchrun-{os.getppid()}"),
+        ):
+            stamped = self.stamp(TORCHELASTIC_RUN_ID=elastic, SLURM_JOB_ID=slurm)
+            self.assertEqual(stamped.run, run)
+        self.assertRegex(self.stamp().run, "^[0-9a-f]{8}$")
+        self.assertEqual(self.stamp().run, self.stamp().run)
 
 
 if __name__ == "__main__":

@@ -28,13 +28,11 @@ from graph_liveness_findings import (
     use,
 )
 from graph_liveness_utils import needs_cuda, run_python
-from torch.cuda.graph_liveness import (
-    _command,
-    _report_file,
-    _suppressions,
-    read_report_file,
-)
-from torch.testing._internal.common_utils import IS_LINUX, TestCase, run_tests
+
+from torch.cuda.graph_liveness import read_report_file
+from torch.cuda.graph_liveness.tools import _command, _report_file, _suppressions
+from torch.testing._internal.common_utils import IS_LINUX, run_tests, TestCase
+
 
 TIME = "2026-01-02T03:04:05Z"
 

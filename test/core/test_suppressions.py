@@ -12,20 +12,18 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-import torch
 from graph_liveness_findings import finding, stacks, use
-from torch.cuda.graph_liveness import (
-    _settings,
-    _suppressions,
-    set_suppression_file,
-    unused_suppressions,
-)
+
+import torch
+from torch.cuda.graph_liveness import set_suppression_file, unused_suppressions
+from torch.cuda.graph_liveness.tools import _settings, _suppressions
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 RULES = "# Caf\xe9's kernels\nkernel:warmup_*  # never replayed\n\n[dropped-gradient] op:mm\nsource:reload.py:7\n"
 LISTED = [
@@ -238,7 +236,7 @@ rules.txt, line 9: '\\x1b[2J' does not start with kernel:, op:, source: or a [ki
         self.path.write_text("op:add")
         source = """
 import os, torch
-from torch.cuda.graph_liveness import _settings
+from torch.cuda.graph_liveness.tools import _settings
 os.chdir("/")
 print(*torch.cuda.graph_liveness.unused_suppressions(), _settings.report_file())
 """

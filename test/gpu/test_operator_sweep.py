@@ -24,11 +24,13 @@ import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import torch
 from graph_liveness_regression_utils import captured
 from graph_liveness_utils import free, needs_cuda, needs_values, tensors_in
-from torch.testing._internal.common_utils import TestCase, run_tests, slowTest
+
+import torch
+from torch.testing._internal.common_utils import run_tests, slowTest, TestCase
 from torch.utils._pytree import tree_map
+
 
 DEVICE = "cuda"
 START_TIMEOUT_S = 180

@@ -17,12 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from graph_liveness_utils import needs, needs_cuda, needs_values
+
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 CASES = Path(__file__).with_name("vllm_cases.py")
 TIMEOUT_S = os.environ.get("LIVENESS_VLLM_TIMEOUT", "600")

@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from graph_liveness_utils import needs, needs_cuda, needs_values
+
 from torch.cuda import graph_liveness
-from torch.testing._internal.common_utils import TestCase, run_tests
+from torch.testing._internal.common_utils import run_tests, TestCase
+
 
 TIMEOUT_S = int(os.environ.get("LIVENESS_VLLM_TIMEOUT", "600"))
 # They keep vLLM off the network. Its development mode allows a call in the worker.
@@ -46,7 +48,7 @@ class Probe:
 
 
 def save_model(path):
-    from tokenizers import Tokenizer, models
+    from tokenizers import models, Tokenizer
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}

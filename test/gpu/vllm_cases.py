@@ -7,8 +7,10 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file, save_file
+
+import torch
+
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 

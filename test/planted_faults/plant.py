@@ -12,6 +12,7 @@ from pathlib import Path
 
 from faults import FAULTS
 
+
 REPO = Path(__file__).resolve().parents[2]
 WORK = Path(os.environ["SIMULATED_CUDA"]).with_name("planted_faults")
 SOURCE, BUILD, SITE = WORK / "source", WORK / "build", WORK / "site"

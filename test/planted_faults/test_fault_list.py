@@ -4,7 +4,9 @@
 from pathlib import Path
 
 from faults import FAULTS
-from torch.testing._internal.common_utils import TestCase, run_tests
+
+from torch.testing._internal.common_utils import run_tests, TestCase
+
 
 REPO = Path(__file__).resolve().parents[2]
 

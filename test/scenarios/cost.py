@@ -10,8 +10,9 @@ import statistics
 import sys
 import time
 
-import torch
 from upstream_peer import install_upstream_tracker
+
+import torch
 
 
 def llama_forward():

@@ -19,9 +19,10 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from cuda.bindings import driver, nvrtc
 from pairs import capture, driver_call, vec
+
+import torch
 from torch import nn
 from torch.cuda import graph_liveness as liveness
 from torch.testing._internal.two_tensor import TwoTensor

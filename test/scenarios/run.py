@@ -32,6 +32,7 @@ from unittest import mock
 
 from upstream_peer import install_upstream_tracker
 
+
 PREFIXES = {
     "default": ("dead_", "ok_"),
     "strict": ("dead_", "strict_", "ok_"),

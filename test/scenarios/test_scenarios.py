@@ -6,19 +6,23 @@ import sys
 import unittest
 from pathlib import Path
 
-import torch
 from graph_liveness_utils import (
-    SIMULATED,
+    has_layer,
     LivenessTestCase,
     needs,
     needs_cuda,
     needs_cupy,
+    needs_layer,
+    SIMULATED,
 )
+
+import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
+
 
 FOLDER = Path(__file__).parent
 FILES = ("mechanisms.py", "reported.py")
@@ -33,6 +37,8 @@ WITH_OTHER_LIBRARIES = (
 @instantiate_parametrized_tests
 class TestScenarios(LivenessTestCase):
     def assertScores(self, mode, match, caught, quiet, files=FILES):
+        if mode != "default" and not has_layer(mode):
+            self.skipTest(f"needs the layer {mode}")
         options = (
             [f"--{mode}"] * (mode != "default")
             + ["--no-values"] * SIMULATED
@@ -65,11 +71,10 @@ class TestScenarios(LivenessTestCase):
 
     @parametrize("mode,caught,quiet", [("strict", 8, 11), ("compare", 11, 12)])
     def test_graphs_that_go_stale(self, mode, caught, quiet):
-        # Adam asks a kernel whether a rate in a tensor is negative.
-        match = "^(?!(ok|fresh)_learning_rate)" * SIMULATED
-        self.assertScores(mode, match, caught, quiet - SIMULATED, files=["stale.py"])
+        self.assertScores(mode, "", caught, quiet, files=["stale.py"])
 
     @needs("cuda.bindings")
+    @needs_layer("strict")
     def test_faults(self):
         done = subprocess.run(
             [sys.executable, "faults.py"], cwd=FOLDER, capture_output=True, text=True

@@ -23,6 +23,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+
 COPY = torch.ops.aten.copy_.default
 TIMEOUT_S = 60
 

@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+
 # Each library starts with one of these, so that is where it is refused.
 OTHER_LIBRARIES = {
     "cudnnCreate": "cuDNN",

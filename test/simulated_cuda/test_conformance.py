@@ -5,20 +5,22 @@ import ctypes
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
     checked,
     filled,
+    LivenessTestCase,
     needs,
     needs_cuda,
 )
+
+import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
+
 
 if torch.cuda.is_available():
     from cuda.bindings import driver

@@ -5,22 +5,24 @@ import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     capture,
+    LivenessTestCase,
     mode,
     rand,
     run_python,
     side_stream,
 )
 from simulated_faults import (
+    add_copy_batch,
     add_node_of_type,
     failing,
     failing_allocation,
     needs_simulation,
     old_driver,
 )
+
+import torch
 from torch.cuda.graph_liveness import _native
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -158,6 +160,21 @@ class TestCheckerOnAFaultyDevice(LivenessTestCase):
             graph, _ = capture(lambda: x.copy_(borrower, non_blocking=True))
         self.assertEqual([gap.cause for gap in graph.coverage_gaps()], ["driver-error"])
         self.assertInputs(graph, [x])
+
+    def test_a_batch_of_copies(self):
+        tensors = [rand(8) for _ in range(5)]
+        a, b, c, d, e = (it.data_ptr() for it in tensors)
+        graph, _ = capture(lambda: add_copy_batch((a, b, 32), (c, d, 32), (e, e, 0)), 0)
+        self.assertInputs(graph, tensors[:4])
+        self.assertEqual(graph.coverage_gaps(), [])
+
+    def test_a_driver_that_refuses_the_old_query_of_a_streams_context(self):
+        x = rand(8)
+        with failing("cuStreamGetCtx", caller=_native.native().__file__) as failed:
+            graph, _ = capture(x.neg, check_input_liveness="strict")
+            self.assertReplays(graph)
+        self.assertTrue(failed[0])
+        self.assertEqual(graph.coverage_gaps(), [])
 
     def test_unknown_kind_of_node(self):
         x = rand(8)

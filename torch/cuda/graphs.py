@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 from .graph_liveness import _hooks as _liveness
 
+
 if TYPE_CHECKING:
     _Stock = Callable[..., None]
 
 
-@_liveness.with_graph_methods
+# The patch also decorates this class with `with_graph_methods`.
 class CUDAGraph:
     _tracker: _liveness.Tracker | None = None
 

@@ -47,29 +47,6 @@ bool has_zero_kernel(const Tensor& self) {
       (self.key_set() & after_zero_tensor_keyset).highestPriorityTypeId());
 }
 
-// Whether self.zero_() does all that copying real zeros would do.
-bool copy_is_zero_fill(const Tensor& self, const Tensor& src) {
-  const auto src_keys = src.key_set()
-                            .remove(DispatchKey::Conjugate)
-                            .remove(DispatchKey::Negative);
-  if (!self.defined() || !is_plain_dense(self.key_set() | src_keys)) {
-    return false;
-  }
-  // Copying out of a meta tensor raises, and a copy to the host is ordered on
-  // the source's stream.
-  if (src.is_meta() || (self.is_cpu() && !src.is_cpu())) {
-    return false;
-  }
-  // Discarding an imaginary part warns.
-  if (src.is_complex() && !self.is_complex()) {
-    return false;
-  }
-  return is_plain_dtype(self.scalar_type()) &&
-      is_plain_dtype(src.scalar_type()) &&
-      is_expandable_to(src.sym_sizes(), self.sym_sizes()) &&
-      has_internal_overlap(self) != MemOverlap::Yes && has_zero_kernel(self);
-}
-
 // A clone keeps the source in a traced graph, which fresh zeros would not, and
 // a contiguous one suits kernels that memcpy.
 Tensor materialize(const Tensor& tensor) {
@@ -77,19 +54,15 @@ Tensor materialize(const Tensor& tensor) {
                                  : tensor;
 }
 
-void check_mutable(const Tensor& self) {
-  TORCH_CHECK(
-      !self._is_zerotensor(),
-      "ZeroTensors are immutable. Please materialize the tensor using "
-      "`.clone()`, if you want a mutable zero tensor.");
-}
-
 Tensor& copy_zerotensor_(
     DispatchKeySet keys,
     Tensor& self,
     const Tensor& src,
     bool non_blocking) {
-  check_mutable(self);
+  TORCH_CHECK(
+      !self._is_zerotensor(),
+      "ZeroTensors are immutable. Please materialize the tensor using "
+      "`.clone()`, if you want a mutable zero tensor.");
   keys = keys & after_zero_tensor_keyset;
   if (src._is_zerotensor() && is_plain_dense(keys) &&
       copy_is_zero_fill(self, src)) {
@@ -137,15 +110,26 @@ TORCH_LIBRARY_IMPL(aten, CompositeExplicitAutograd, m) {
 
 } // namespace
 
-Tensor& copy_from_zero_tensor(
-    Tensor& self,
-    const Tensor& src,
-    bool non_blocking) {
-  check_mutable(self);
-  if (copy_is_zero_fill(self, src)) {
-    return self.zero_();
+bool copy_is_zero_fill(const Tensor& self, const Tensor& src) {
+  const auto src_keys = src.key_set()
+                            .remove(DispatchKey::Conjugate)
+                            .remove(DispatchKey::Negative);
+  if (!self.defined() || !is_plain_dense(self.key_set() | src_keys)) {
+    return false;
   }
-  return native::copy_(self, materialize(src), non_blocking);
+  // Copying out of a meta tensor raises, and a copy to the host is ordered on
+  // the source's stream.
+  if (src.is_meta() || (self.is_cpu() && !src.is_cpu())) {
+    return false;
+  }
+  // Discarding an imaginary part warns.
+  if (src.is_complex() && !self.is_complex()) {
+    return false;
+  }
+  return is_plain_dtype(self.scalar_type()) &&
+      is_plain_dtype(src.scalar_type()) &&
+      is_expandable_to(src.sym_sizes(), self.sym_sizes()) &&
+      has_internal_overlap(self) != MemOverlap::Yes && has_zero_kernel(self);
 }
 
 } // namespace at::native

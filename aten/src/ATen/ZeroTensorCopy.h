@@ -15,7 +15,7 @@
 //
 // While __torch_dispatch__ runs, the ZeroTensor key is excluded. A zero tensor
 // that first appears there is covered in two places:
-// - native::copy_ calls copy_from_zero_tensor.
+// - native::copy_ makes the same choice.
 // - A backend with no _efficientzerotensor kernel gets real zeros. Its CPU
 //   fallback would make a CPU zero tensor and hand it to the backend's copy_.
 
@@ -25,11 +25,8 @@ class Tensor;
 
 namespace native {
 
-// native::copy_ for a `src` that is a zero tensor.
-TORCH_API Tensor& copy_from_zero_tensor(
-    Tensor& self,
-    const Tensor& src,
-    bool non_blocking);
+// Whether self.zero_() does all that copying real zeros would do.
+TORCH_API bool copy_is_zero_fill(const Tensor& self, const Tensor& src);
 
 } // namespace native
 } // namespace at

@@ -1,11 +1,9 @@
 #include <c10/cuda/liveness/AllocationTable.h>
 
-#include <c10/cuda/liveness/StackStore.h>
+#include <c10/cuda/liveness/Stacks.h>
 #include <c10/cuda/liveness/WatchList.h>
 
 namespace c10::cuda::liveness {
-
-constexpr size_t kMostUnindexedFrees = 4096;
 
 AllocationTable& AllocationTable::global() {
   static auto& table = *new AllocationTable();
@@ -41,24 +39,16 @@ void AllocationTable::indexAll() try {
   throw;
 }
 
-void AllocationTable::indexFreed() {
-  for (const BlockPtr& block : unindexed_freed_) {
-    freed_in_capture_.insert(block);
+void AllocationTable::noteBirth(const BlockPtr& block) {
+  for (auto& [opened, history] : open_captures_) {
+    history.add(block);
   }
-  unindexed_freed_.clear();
 }
 
 void AllocationTable::updateAdmittedPool() {
   const bool quiet = open_captures_.empty() && dead_input_addresses_.empty() &&
       !during_snapshot_;
   admitted_ = quiet ? kAnyPool : kNoPool;
-}
-
-void AllocationTable::ignoreTemporariesOf(PoolId pool) {
-  const std::lock_guard lock(mutex_);
-  if (open_captures_.size() == 1 && pool != kDefaultPool) {
-    admitted_ = codeOf(pool);
-  }
 }
 
 void AllocationTable::allocatedUnderLock(
@@ -78,16 +68,12 @@ void AllocationTable::allocatedUnderLock(
       return;
     }
     block = index(allocation);
-    if (block->pool != kDefaultPool) {
-      for (auto& capture : open_captures_) {
-        capture.second.push_back(block);
-      }
-    }
+    noteBirth(block);
     if (!replaces_input) {
       return;
     }
   }
-  const Trace trace = captureTrace();
+  const Trace trace = captureTraceOfFree();
   const std::lock_guard lock(mutex_);
   block->trace = trace;
 }
@@ -103,7 +89,7 @@ Trace AllocationTable::traceIfNeeded(
     return {};
   }
   lock.unlock();
-  Trace trace = captureTrace();
+  Trace trace = captureTraceOfFree();
   lock.lock();
   return trace;
 }
@@ -124,8 +110,8 @@ void AllocationTable::markDead(Block& block, Trace trace) {
   block.died = ++clock_;
   block.trace = std::move(trace);
   // Before anything that can run out of memory.
-  for (Watch* watch : block.watches) {
-    ++watch->list->new_deaths_;
+  for (const auto& [list, watch] : block.watches) {
+    ++list->new_deaths_;
   }
   if (!block.watches.empty()) {
     countDeadInput(block, static_cast<int>(block.watches.size()));
@@ -135,11 +121,9 @@ void AllocationTable::markDead(Block& block, Trace trace) {
 void AllocationTable::markFreed(const BlockPtr& block, Trace trace) {
   (block->memory == MemoryKind::Cached ? cached_ : foreign_).erase(*block);
   markDead(*block, std::move(trace));
-  if (!open_captures_.empty()) {
-    unindexed_freed_.push_back(block);
-    // Indexing drops the blocks that later ones have replaced.
-    if (unindexed_freed_.size() >= kMostUnindexedFrees) {
-      indexFreed();
+  for (auto& [opened, history] : open_captures_) {
+    if (block->born < opened) {
+      history.add(block);
     }
   }
 }
@@ -184,57 +168,40 @@ BlockPtr AllocationTable::mappingOf(const Allocation& range) {
   return block;
 }
 
-std::vector<BlockPtr> AllocationTable::takeMappingsIn(
-    Address begin,
-    Address end) {
-  std::vector<BlockPtr> taken;
-  for (auto next = mappings_.begin(); next != mappings_.end();) {
-    const auto [address, size] = next->first;
-    if (address < end && begin < address + size) {
-      if (BlockPtr block = next->second.lock()) {
-        taken.push_back(std::move(block));
-      }
-    } else if (!next->second.expired()) {
-      ++next;
-      continue;
-    }
-    next = mappings_.erase(next);
-  }
-  return taken;
-}
-
 void AllocationTable::unmapped(Address address, size_t size) {
   const Address end = address + size;
-  std::vector<BlockPtr> watched;
-  {
-    const std::lock_guard lock(mutex_);
-    if (during_snapshot_) {
-      during_snapshot_->segments.insert(address);
-    }
-    for (const BlockPtr& segment : segments_.takeOverlapping(address, end)) {
-      // An expandable segment can lose its middle.
-      const auto keep = [&](Address from, Address to) {
-        if (from < to) {
-          segments_.insert(
-              std::make_shared<Block>(
-                  Allocation{from, to - from, segment->device, segment->stream},
-                  MemoryKind::Segment,
-                  segment->pool,
-                  ++clock_));
-        }
-      };
-      keep(segment->address, address);
-      keep(end, segment->end());
-      markDead(*segment, {});
-    }
-    watched = takeMappingsIn(address, end);
+  std::unique_lock<std::mutex> lock(mutex_);
+  if (during_snapshot_) {
+    during_snapshot_->segments.insert(address);
   }
-  if (!watched.empty()) {
-    const Trace trace = captureTrace();
-    const std::lock_guard lock(mutex_);
-    for (const BlockPtr& mapping : watched) {
-      markDead(*mapping, trace);
+  for (const BlockPtr& segment : segments_.takeOverlapping(address, end)) {
+    // An expandable segment can lose its middle.
+    for (const auto& [from, to] :
+         {std::pair(segment->address, address), {end, segment->end()}}) {
+      if (from < to) {
+        const Allocation rest{from, to - from, segment->device};
+        segments_.insert(
+            std::make_shared<Block>(
+                rest, MemoryKind::Segment, segment->pool, ++clock_));
+      }
     }
+    markDead(*segment, {});
+  }
+  std::vector<BlockPtr> lost;
+  for (auto next = mappings_.begin(); next != mappings_.end();) {
+    const BlockPtr block = next->second.lock();
+    const bool is_lost =
+        block && block->address < end && address < block->end();
+    if (is_lost) {
+      lost.push_back(block);
+    }
+    next = is_lost || !block ? mappings_.erase(next) : std::next(next);
+  }
+  lock.unlock();
+  const Trace trace = lost.empty() ? Trace() : captureTraceOfFree();
+  lock.lock();
+  for (const BlockPtr& mapping : lost) {
+    markDead(*mapping, trace);
   }
 }
 
@@ -273,6 +240,7 @@ BlockPtr AllocationTable::addForeign(
   const std::lock_guard lock(mutex_);
   auto block = std::make_shared<Block>(allocation, kind, id, ++clock_);
   foreign_.insert(block);
+  noteBirth(block);
   return block;
 }
 
@@ -295,55 +263,50 @@ BlockPtr AllocationTable::alreadyFreed(const Allocation& allocation) {
   const std::lock_guard lock(mutex_);
   auto block = std::make_shared<Block>(
       allocation, MemoryKind::Cached, kDefaultPool, ++clock_);
-  markFreed(block, {});
+  markDead(*block, {});
   return block;
 }
 
-Tick AllocationTable::openCapture() {
+Tick AllocationTable::openCapture(std::optional<PoolId> ignored) {
   const std::lock_guard lock(mutex_);
+  admitted_ = kNoPool;
   indexAll();
   const Tick opened = ++clock_;
   open_captures_.try_emplace(opened);
-  updateAdmittedPool();
+  if (ignored && open_captures_.size() == 1) {
+    admitted_ = codeOf(*ignored);
+  }
   return opened;
 }
 
-std::vector<BlockPtr> AllocationTable::takePoolBirths(Tick opened) {
+History AllocationTable::closeCapture(Tick opened) {
   const std::lock_guard lock(mutex_);
-  return std::exchange(open_captures_.at(opened), {});
-}
-
-void AllocationTable::closeCapture(Tick opened) {
-  const std::lock_guard lock(mutex_);
-  open_captures_.erase(opened);
+  auto entry = open_captures_.extract(opened);
   updateAdmittedPool();
-  if (open_captures_.empty()) {
-    freed_in_capture_.clear();
-    unindexed_freed_.clear();
-  }
+  return entry ? std::move(entry.mapped()) : History();
 }
 
-AllocationTable::Location AllocationTable::locate(
+std::pair<BlockPtr, bool> AllocationTable::during(
+    Tick opened,
     Address address,
-    Tick freed_after) {
+    Tick after,
+    Tick by) {
   const std::lock_guard lock(mutex_);
-  BlockPtr block = cached_.containing(address);
-  if (!block) {
-    indexAll();
-    block = cached_.containing(address);
+  return open_captures_.at(opened).during(address, after, by);
+}
+
+BlockPtr AllocationTable::locate(Address address) {
+  const std::lock_guard lock(mutex_);
+  if (const BlockPtr& block = cached_.containing(address)) {
+    return block;
   }
-  if (!block) {
-    block = foreign_.containing(address);
-  }
-  if (!block) {
-    indexFreed();
-    block = freed_in_capture_.containing(address);
-    if (!block || block->died <= freed_after) {
-      block = segments_.containing(address);
+  indexAll();
+  for (const BlockIndex* index : {&cached_, &foreign_, &segments_}) {
+    if (const BlockPtr& block = index->containing(address)) {
+      return block;
     }
   }
-  const PoolId pool = block ? block->pool : kDefaultPool;
-  return {std::move(block), pool};
+  return nullptr;
 }
 
 std::vector<Allocation> AllocationTable::liveBlocksOf(
@@ -353,7 +316,7 @@ std::vector<Allocation> AllocationTable::liveBlocksOf(
   indexAll();
   std::vector<Allocation> found;
   for (const BlockIndex* index : {&cached_, &foreign_}) {
-    for (const auto& [address, block] : *index) {
+    for (const auto& [address, block] : index->blocks()) {
       if (block->pool == pool && block->born > born_after) {
         found.push_back(*block);
       }
@@ -368,7 +331,7 @@ BlockPtr AllocationTable::segmentAt(Address address) {
 }
 
 Holder AllocationTable::holderOf(const Block& dead) {
-  const BlockPtr block = locate(dead.address).block;
+  const BlockPtr block = locate(dead.address);
   const bool was_cached =
       dead.memory == MemoryKind::Cached || dead.memory == MemoryKind::Segment;
   if (block && block->memory != MemoryKind::Segment) {

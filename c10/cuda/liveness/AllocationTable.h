@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/cuda/liveness/BlockIndex.h>
+#include <c10/cuda/liveness/History.h>
 #include <c10/cuda/liveness/Lock.h>
 #include <c10/cuda/liveness/RecentAllocations.h>
 #include <c10/util/flat_hash_map.h>
@@ -50,24 +50,20 @@ class C10_CUDA_API AllocationTable {
   // meanwhile. Null if it starts in no segment.
   BlockPtr mappingOf(const Allocation& range);
 
-  // While a capture is open, freed blocks stay findable: a kernel launched
-  // outside any op is noticed only later.
-  Tick openCapture();
-  void closeCapture(Tick opened);
-  // The capture needs no history of this pool's blocks, so they may skip the
-  // lock for as long as it is the only one open.
-  void ignoreTemporariesOf(PoolId pool);
-  // The blocks of private pools that were allocated since then.
-  std::vector<BlockPtr> takePoolBirths(Tick opened);
+  // The table keeps a History for each capture, until that is closed. Unless
+  // another one opens, it leaves out the blocks of `ignored`, which may then
+  // skip the lock.
+  Tick openCapture(std::optional<PoolId> ignored);
+  History closeCapture(Tick opened);
+  // See History::during().
+  std::pair<BlockPtr, bool> during(
+      Tick opened,
+      Address address,
+      Tick after,
+      Tick by);
 
-  struct Location {
-    // The live block. Failing that, one that died after `freed_after` during
-    // an open capture. Failing that, the segment. May be null.
-    BlockPtr block;
-    PoolId pool = kDefaultPool;
-  };
-  static constexpr Tick kLiveOnly = ~Tick{0};
-  Location locate(Address address, Tick freed_after = kLiveOnly);
+  // The live block or, failing that, the segment. May be null.
+  BlockPtr locate(Address address);
   std::vector<Allocation> liveBlocksOf(PoolId pool, Tick born_after);
   BlockPtr segmentAt(Address address);
   Holder holderOf(const Block& dead);
@@ -101,12 +97,11 @@ class C10_CUDA_API AllocationTable {
   void allocatedUnderLock(const Allocation& allocation, PoolId pool);
   void freedUnderLock(Address address);
   void updateAdmittedPool();
+  void noteBirth(const BlockPtr& block);
   BlockPtr index(const Allocation& allocation);
   void indexAll();
-  void indexFreed();
   Trace traceIfNeeded(const Block& block, std::unique_lock<std::mutex>& lock);
   void markFreed(const BlockPtr& block, Trace trace);
-  std::vector<BlockPtr> takeMappingsIn(Address begin, Address end);
   void markDead(Block& block, Trace trace);
   void countDeadInput(const Block& dead, int change);
 
@@ -121,15 +116,11 @@ class C10_CUDA_API AllocationTable {
   BlockIndex cached_;
   BlockIndex foreign_;
   BlockIndex segments_;
-  BlockIndex freed_in_capture_;
-  // They too are indexed only for a lookup, in the order of their deaths.
-  std::vector<BlockPtr> unindexed_freed_;
   // By address and size. They may overlap.
   std::map<std::pair<Address, size_t>, std::weak_ptr<Block>> mappings_;
   // The addresses of dead inputs, whose next owners are worth a trace.
   ska::flat_hash_map<Address, int> dead_input_addresses_;
-  // With the pool births of each.
-  std::map<Tick, std::vector<BlockPtr>> open_captures_;
+  std::map<Tick, History> open_captures_;
   struct Changes {
     std::unordered_set<Address> blocks;
     std::unordered_set<Address> segments;

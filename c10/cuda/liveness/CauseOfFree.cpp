@@ -1,10 +1,9 @@
 #include <c10/cuda/liveness/CauseOfFree.h>
 
-#include <c10/cuda/liveness/Lock.h>
 #include <c10/cuda/liveness/Spellings.h>
-#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
+#include <array>
 
 namespace c10::cuda::liveness {
 namespace {
@@ -53,33 +52,21 @@ constexpr Diagnosis kAutocastCacheCleared{
     "Pass cache_enabled=False to the autocast that is active during the "
     "warm-up and the capture, so that the graph casts the weight itself."};
 
-const Diagnosis& diagnoseFrame(const void* return_address) {
-  const Stack stack{return_address};
-  const std::string function = nativeFrames({nullptr, &stack})[0].function;
-  if (spelling::mentions(function, spelling::kResizers)) {
-    return kResized;
-  }
-  if (spelling::mentions(function, spelling::kWorkspaceClearers)) {
-    return kWorkspaceCleared;
-  }
-  if (spelling::mentions(function, spelling::kAutocastClearers)) {
-    return kAutocastCacheCleared;
-  }
-  return spelling::mentions(function, spelling::kStorageSwappers) ? kSwapped
-                                                                  : kDeleted;
-}
-
-// Programs that shrink and regrow storages come here on every step.
+// The allocator does not say why a block is freed, but the C++ stack does. All
+// these names but the first choose only a hint.
 const Diagnosis& diagnoseStack(const Trace& trace) {
-  struct Known : ska::flat_hash_map<const void*, const Diagnosis*> {};
-  for (const void* frame : trace.native != nullptr ? *trace.native : Stack()) {
-    const Diagnosis* diagnosis = Locked<Known>()->operator[](frame);
-    if (diagnosis == nullptr) {
-      diagnosis = &diagnoseFrame(frame);
-      Locked<Known>()->insert_or_assign(frame, diagnosis);
-    }
-    if (diagnosis != &kDeleted) {
-      return *diagnosis;
+  const std::array<std::pair<std::string_view, const Diagnosis*>, 4> causes{{
+      {spelling::kResize, &kResized},
+      {"clearCublasWorkspaces", &kWorkspaceCleared},
+      {"autocast::clear_cache", &kAutocastCacheCleared},
+      {"copy_tensor_metadata|set_storage|checkSetStorage|at::_ops::set_",
+       &kSwapped},
+  }};
+  for (const Frame& frame : nativeFrames(trace)) {
+    for (const auto& [names, diagnosis] : causes) {
+      if (spelling::mentions(frame.function, names)) {
+        return *diagnosis;
+      }
     }
   }
   return kDeleted;

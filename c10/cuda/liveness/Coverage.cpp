@@ -1,10 +1,7 @@
 #include <c10/cuda/liveness/Coverage.h>
 
-#include <c10/cuda/liveness/StackStore.h>
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
-
-#include <algorithm>
 
 namespace c10::cuda::liveness {
 
@@ -20,61 +17,56 @@ bool Coverage::attempt(
     try {
       work();
       return true;
+    } catch (const std::bad_alloc&) {
+      throw;
     } catch (const Error& error) {
-      noteGap(
-          kCheckerError, str(subject, ": ", error.what_without_backtrace()));
+      note({kCheckerError, str(subject, ": ", error.what_without_backtrace())});
     } catch (const std::exception& error) {
-      noteGap(kCheckerError, str(subject, ": ", error.what()));
+      note({kCheckerError, str(subject, ": ", error.what())});
     }
   } catch (const std::bad_alloc&) {
-    lost_a_gap_ = true;
+    ranOutOfMemory();
   }
   return false;
 }
 
 void Coverage::note(CoverageGap gap) {
+  if (gap.cause == kCheckerError || gap.cause == kDriverError) {
+    has_errors_ = true;
+  }
+  std::string key = gap.what;
+  for (const Frame& frame : pythonFrames(gap.trace)) {
+    key += '\n' + frame.file + ':' + std::to_string(frame.line);
+  }
   const std::lock_guard lock(mutex_);
-  if (places_.count({gap.what, gap.trace.owner.get()}) == 0) {
+  if (known_.count(key) == 0) {
     gaps_.push_back(std::move(gap));
-    ++noted_;
-    places_.emplace(gaps_.back().what, gaps_.back().trace.owner.get());
+    known_.insert(std::move(key));
   }
 }
 
 std::vector<CoverageGap> Coverage::gaps() {
-  if (lost_a_gap_) {
+  if (is_out_of_memory_) {
     note({kCheckerError, "some of its work, since host memory ran out"});
-    lost_a_gap_ = false;
   }
   const std::lock_guard lock(mutex_);
   return gaps_;
 }
 
-bool Coverage::hasErrors() {
-  const std::vector<CoverageGap> all = gaps();
-  return std::any_of(all.begin(), all.end(), [](const CoverageGap& gap) {
-    return gap.cause == kCheckerError || gap.cause == kDriverError;
-  });
-}
-
 std::vector<CoverageGap> Coverage::takeNewGaps() {
-  // Spares a strict replay the lock.
-  if (taken_ == noted_ && !lost_a_gap_) {
-    return {};
+  if (is_out_of_memory_) {
+    gaps();
   }
-  std::vector<CoverageGap> all = gaps();
-  const size_t old = std::min(taken_.exchange(all.size()), all.size());
-  all.erase(all.begin(), all.begin() + static_cast<ptrdiff_t>(old));
-  return all;
+  const std::lock_guard lock(mutex_);
+  std::vector<CoverageGap> fresh(
+      gaps_.begin() + static_cast<ptrdiff_t>(taken_), gaps_.end());
+  taken_ = gaps_.size();
+  return fresh;
 }
 
-void noteGap(
-    std::string_view cause,
-    std::string what,
-    std::optional<Trace> place) {
+void noteGap(std::string_view cause, std::string what, Trace place) {
   if (attempting != nullptr) {
-    attempting->note(
-        {cause, std::move(what), place ? std::move(*place) : captureTrace()});
+    attempting->note({cause, std::move(what), std::move(place)});
   }
 }
 

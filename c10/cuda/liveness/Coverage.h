@@ -5,9 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <atomic>
-#include <optional>
 #include <set>
-#include <tuple>
 
 namespace c10::cuda::liveness {
 
@@ -21,29 +19,39 @@ class C10_CUDA_API Coverage {
   // result is false. Meanwhile noteGap() adds to this object.
   bool attempt(const char* subject, function_ref<void()> work) noexcept;
 
+  // It takes the GIL if the gap has a Python stack.
   void note(CoverageGap gap);
   std::vector<CoverageGap> gaps();
-  // Whether a part of the checker or a driver call failed, so that what was
-  // noted of the capture may have holes.
-  bool hasErrors();
   // Those that no earlier call returned.
   std::vector<CoverageGap> takeNewGaps();
+
+  // Whether a part of the checker or a driver call has failed.
+  bool hasErrors() const {
+    return has_errors_;
+  }
+  // Noting a gap would need memory too, so this only sets a flag.
+  void ranOutOfMemory() noexcept {
+    has_errors_ = is_out_of_memory_ = true;
+  }
+  bool isOutOfMemory() const {
+    return is_out_of_memory_;
+  }
 
  private:
   LeafMutex mutex_;
   std::vector<CoverageGap> gaps_;
-  std::set<std::tuple<std::string, const void*>> places_;
-  std::atomic<size_t> noted_{0};
-  std::atomic<size_t> taken_{0};
-  // Noting a gap can itself need memory that is not there.
-  std::atomic<bool> lost_a_gap_{false};
+  // The text and the Python frames of each gap.
+  std::set<std::string> known_;
+  size_t taken_ = 0;
+  std::atomic<bool> has_errors_{false};
+  std::atomic<bool> is_out_of_memory_{false};
 };
 
-// Adds to the Coverage whose attempt() the thread is in, if any. The place is
-// the thread's own stack, unless one is given.
+// Adds to the Coverage whose attempt() the thread is in, if any. With no place
+// given, it is that of the capture.
 C10_CUDA_API void noteGap(
     std::string_view cause,
     std::string what,
-    std::optional<Trace> place = std::nullopt);
+    Trace place = {});
 
 } // namespace c10::cuda::liveness

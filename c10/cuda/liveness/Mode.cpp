@@ -3,95 +3,81 @@
 #include <c10/util/Exception.h>
 #include <c10/util/env.h>
 
-#include <algorithm>
-#include <array>
-#include <atomic>
 #include <cctype>
+#include <mutex>
+#include <vector>
 
 namespace c10::cuda::liveness {
-namespace {
 
 constexpr const char* kVariable = "TORCH_CUDA_GRAPH_LIVENESS";
 
-// A mode's first spelling is its name.
-constexpr std::array<std::pair<std::string_view, Mode>, 17> kSpellings{{
-    {"default", Mode::OnRequest},
-    {"", Mode::OnRequest},
-    {"off", Mode::Off},
-    {"0", Mode::Off},
-    {"false", Mode::Off},
-    {"no", Mode::Off},
-    {"raise", Mode::Raise},
-    {"1", Mode::Raise},
-    {"on", Mode::Raise},
-    {"true", Mode::Raise},
-    {"yes", Mode::Raise},
-    {"warn", Mode::Warn},
-    {"strict", Mode::Strict},
-    {"strict,raise", Mode::Strict},
-    {"raise,strict", Mode::Strict},
-    {"strict,warn", Mode::StrictWarn},
-    {"warn,strict", Mode::StrictWarn},
-}};
+// No LeafMutex, which would make every later fork count as one after a capture.
+static std::mutex override_mutex;
+static std::optional<Mode> mode_override;
 
-std::atomic<std::optional<Mode>> mode_override{std::nullopt};
-
-} // namespace
-
-Mode parseMode(std::string_view text, std::string_view source) {
-  std::string word;
-  for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    if (!std::isspace(byte)) {
-      word.push_back(static_cast<char>(std::tolower(byte)));
-    }
-  }
-  for (const auto& [spelling, mode] : kSpellings) {
-    if (word == spelling) {
-      return mode;
-    }
-  }
-  C10_THROW_ERROR(
-      ValueError,
-      c10::str(
-          source,
-          " is '",
-          text,
-          "'. The valid values are 0 (or off, false, no), 1 (or raise, on, ",
-          "true, yes), warn, strict, 'strict,warn' and default."));
+std::set<std::string, std::less<>>& modeWords() {
+  static auto& words = *new std::set<std::string, std::less<>>();
+  return words;
 }
 
-std::string_view toString(Mode mode) {
-  const auto names_it = [&](const auto& entry) { return entry.second == mode; };
-  return std::find_if(kSpellings.begin(), kSpellings.end(), names_it)->first;
+Mode parseMode(std::string_view text, std::string_view source) {
+  std::vector<std::string> parts(1);
+  for (const unsigned char letter : text) {
+    if (letter == ',') {
+      parts.emplace_back();
+    } else if (std::isspace(letter) == 0) {
+      parts.back().push_back(static_cast<char>(std::tolower(letter)));
+    }
+  }
+  Mode mode{Mode::Scope::All};
+  std::vector<std::string> rest;
+  for (const std::string& part : parts) {
+    if (modeWords().count(part) == 0 || !mode.words.insert(part).second) {
+      rest.push_back(part);
+    }
+  }
+  const auto is_among = [&](const std::set<std::string>& spellings) {
+    return rest.size() == 1 && spellings.count(rest[0]) != 0;
+  };
+  if (mode.words.empty() && is_among({"", "default"})) {
+    return {Mode::Scope::OnRequest};
+  }
+  if (mode.words.empty() && is_among({"0", "off", "false", "no"})) {
+    return {Mode::Scope::Off};
+  }
+  mode.warns = is_among({"warn"});
+  std::string more;
+  for (const std::string& word : modeWords()) {
+    more += str(word, ", '", word, ",warn', ");
+  }
+  TORCH_CHECK_VALUE(
+      rest.empty() || is_among({"warn", "raise", "1", "on", "true", "yes"}),
+      str(source, " is '", text, "'. The valid values are 0 (or off, false, "),
+      str("no), 1 (or raise, on, true, yes), warn, ", more, "and default."));
+  return mode;
+}
+
+std::string toString(const Mode& mode) {
+  if (mode.scope != Mode::Scope::All) {
+    return mode.scope == Mode::Scope::Off ? "off" : "default";
+  }
+  std::vector<std::string> parts(mode.words.begin(), mode.words.end());
+  if (mode.warns || parts.empty()) {
+    parts.emplace_back(mode.warns ? "warn" : "raise");
+  }
+  return Join(",", parts);
 }
 
 void setMode(std::optional<Mode> mode) {
-  mode_override = mode;
+  const std::lock_guard lock(override_mutex);
+  mode_override = std::move(mode);
 }
 
 Mode currentMode() {
-  if (const auto mode = mode_override.load()) {
-    return *mode;
+  if (const std::lock_guard lock(override_mutex); mode_override) {
+    return *mode_override;
   }
   return parseMode(c10::utils::get_env(kVariable).value_or(""), kVariable);
-}
-
-Request& threadRequest() {
-  static thread_local Request request = Request::None;
-  return request;
-}
-
-Mode modeForCapture(Request request) {
-  const Mode global = currentMode();
-  if (global == Mode::Off ||
-      (global == Mode::OnRequest && request == Request::None)) {
-    return Mode::Off;
-  }
-  if (request == Request::Strict) {
-    return onlyWarns(global) ? Mode::StrictWarn : Mode::Strict;
-  }
-  return global == Mode::OnRequest ? Mode::Raise : global;
 }
 
 } // namespace c10::cuda::liveness

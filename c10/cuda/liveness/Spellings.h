@@ -1,40 +1,34 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <string_view>
 
-// The names of the symbols and types that tell what memory is, or how it died.
-// PyTorch offers no other way to tell, and may rename them in any release.
+// Every name that one of the core's verdicts depends on. PyTorch and CUDA offer
+// no other way to tell these things, and may rename them in any release.
 // test_cuda_graph_liveness_spellings.py then fails.
 namespace c10::cuda::liveness::spelling {
 
-// The allocator does not say why a block is freed, but the C++ stack does.
-constexpr std::array<std::string_view, 1> kResizers{"resize_bytes"};
-constexpr std::array<std::string_view, 1> kWorkspaceClearers{
-    "clearCublasWorkspaces"};
-constexpr std::array<std::string_view, 1> kAutocastClearers{
-    "autocast::clear_cache"};
-constexpr std::array<std::string_view, 4> kStorageSwappers{
-    "copy_tensor_metadata",
-    "set_storage",
-    "checkSetStorage",
-    "at::_ops::set_"};
+// The function through which a storage frees its memory and lives on.
+constexpr std::string_view kResize = "resize_bytes";
+// The tensors that these make only borrow their memory. Their deleters are
+// lambdas, whose types carry these names.
+constexpr std::string_view kBorrowers =
+    "cuda_array_interface|frombuffer|from_numpy";
+// How the mangled names of ATen's kernels start. They show all their pointers.
+constexpr std::string_view kAtenKernel = "_ZN2at";
+// NCCL's kernels are passed that library's own memory, and its host functions
+// touch no tensor.
+constexpr std::string_view kNcclKernels = "ncclDev|ncclSym";
+constexpr std::string_view kNcclLibrary = "libnccl.so";
+// Autograd's threads launch while the thread that called backward() waits.
+constexpr std::string_view kAutogradThread = "pt_autograd_";
+// What comes before each node's handle in the driver's picture of a graph.
+constexpr std::string_view kNodeHandle = "node handle";
 
-// The functions whose tensors borrow memory from a lender that mostly outlives
-// them. Their deleters are lambdas, whose types carry these names.
-constexpr std::array<std::string_view, 3> kBorrowers{
-    "cuda_array_interface",
-    "frombuffer",
-    "from_numpy"};
-
-template <size_t N>
-bool mentions(
-    std::string_view text,
-    const std::array<std::string_view, N>& names) {
-  return std::any_of(names.begin(), names.end(), [&](std::string_view name) {
-    return text.find(name) != std::string_view::npos;
-  });
+// Whether the text contains any of the names, which '|' separates.
+inline bool mentions(std::string_view text, std::string_view names) {
+  const size_t bar = names.find('|');
+  return text.find(names.substr(0, bar)) != text.npos ||
+      (bar != names.npos && mentions(text, names.substr(bar + 1)));
 }
 
 } // namespace c10::cuda::liveness::spelling

@@ -1,4 +1,4 @@
-#include "Fixtures.h"
+#include "Machine.h"
 
 namespace c10::cuda::liveness::test {
 namespace {
@@ -6,10 +6,10 @@ namespace {
 TEST(AllocationTable, FindsABlockByAnyOfItsBytes) {
   Machine m;
   const BlockPtr block = m.allocate(10, 2);
-  EXPECT_EQ(m.table.locate(at(12) - 1).block, block);
+  EXPECT_EQ(m.table.locate(at(12) - 1), block);
   EXPECT_FALSE(isAllocated(m.table, at(12)));
   EXPECT_FALSE(isAllocated(m.table, at(10) - 1));
-  EXPECT_EQ(m.table.locate(at(kUnmapped)).block, nullptr);
+  EXPECT_EQ(m.table.locate(at(kUnmapped)), nullptr);
 }
 
 TEST(AllocationTable, ABlockTakesItsSegmentsPool) {
@@ -73,7 +73,7 @@ TEST(AllocationTable, EventsWinOverASnapshot) {
        {units(0), units(1), units(2), units(7)}});
   EXPECT_TRUE(isAllocated(table, at(0)));
   EXPECT_FALSE(isAllocated(table, at(1)));
-  EXPECT_EQ(table.locate(at(2)).block->size, 3 * kUnit);
+  EXPECT_EQ(table.locate(at(2))->size, 3 * kUnit);
   EXPECT_TRUE(isAllocated(table, at(6)));
   EXPECT_FALSE(isAllocated(table, at(7)));
   EXPECT_EQ(table.segmentAt(at(20)), nullptr);
@@ -85,7 +85,7 @@ TEST(AllocationTable, ABlockBornDuringASnapshotLearnsItsPool) {
   table.allocated(units(0));
   table.locate(at(0));
   table.finishSnapshot({{{units(0, 10), kPoolA}}, {units(0)}});
-  EXPECT_EQ(table.locate(at(0)).pool, kPoolA);
+  EXPECT_EQ(table.locate(at(0))->pool, kPoolA);
   table.freed(at(0));
   EXPECT_FALSE(isAllocated(table, at(0)));
 }
@@ -123,39 +123,38 @@ TEST(AllocationTable, OneUnmapCanSpanSegments) {
   EXPECT_EQ(m.table.segmentAt(at(kInB + 2))->address, at(kInB + 2));
 }
 
-TEST(AllocationTable, AFreedBlockStaysFindableUntilTheLastCaptureCloses) {
+TEST(AllocationTable, AFreedBlockStaysFindableUntilItsCaptureCloses) {
   Machine m;
+  const auto since = [&](Tick opened) {
+    return m.table.during(opened, at(0), opened, m.table.now()).first;
+  };
   const BlockPtr block = m.allocate(0);
-  const Tick first = m.table.openCapture();
+  const Tick first = m.table.openCapture({});
   m.table.freed(at(0));
-  const Tick second = m.table.openCapture();
+  const Tick second = m.table.openCapture({});
   EXPECT_FALSE(isAllocated(m.table, at(0)));
-  EXPECT_NE(m.table.locate(at(0), second).block, block);
+  EXPECT_EQ(since(second), nullptr);
   m.table.closeCapture(second);
-  EXPECT_EQ(m.table.locate(at(0), first).block, block);
+  EXPECT_EQ(since(first), block);
   m.table.closeCapture(first);
   EXPECT_EQ(block.use_count(), 1);
 }
 
-TEST(AllocationTable, OfManyFreesAtOneAddressTheLastIsFoundAndFewAreKept) {
+TEST(AllocationTable, OfManyFreesAtOneAddressTheLastIsFound) {
   Machine m;
-  const Tick opened = m.table.openCapture();
-  const std::weak_ptr<Block> first = m.allocate(0);
+  const Tick opened = m.table.openCapture({});
   BlockPtr last;
   for (int i = 0; i < 10'000; ++i) {
-    m.table.freed(at(0));
     last = m.allocate(0);
+    m.table.freed(at(0));
   }
-  m.table.freed(at(0));
-  EXPECT_TRUE(first.expired());
-  EXPECT_EQ(m.table.locate(at(0), opened).block, last);
+  EXPECT_EQ(m.table.during(opened, at(0), opened, m.table.now()).first, last);
   m.table.closeCapture(opened);
 }
 
 TEST(AllocationTable, IgnoredTemporariesAreFoundHoweverManyThereAre) {
   Machine m;
-  const Tick opened = m.table.openCapture();
-  m.table.ignoreTemporariesOf(kPoolA);
+  const Tick opened = m.table.openCapture(kPoolA);
   const Tick before = m.table.now();
   for (size_t i = 0; i < kSegmentUnits; ++i) {
     m.table.allocated(units(kInA + i), kPoolA);
@@ -175,7 +174,7 @@ TEST(AllocationTable, TheAllocatorsBlockOutranksAnImportInsideIt) {
   m.table.allocated(units(0, 4));
   const BlockPtr view =
       m.table.addForeign(units(1), MemoryKind::Imported, kDefaultPool);
-  EXPECT_EQ(m.table.locate(at(1)).block->memory, MemoryKind::Cached);
+  EXPECT_EQ(m.table.locate(at(1))->memory, MemoryKind::Cached);
   m.table.foreignFreed(view);
   EXPECT_TRUE(isAllocated(m.table, at(1)));
 }

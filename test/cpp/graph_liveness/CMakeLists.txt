@@ -9,8 +9,8 @@ set(SANITIZE "" CACHE STRING "The value for -fsanitize=")
 
 get_filename_component(root ../../.. ABSOLUTE)
 file(GLOB core CONFIGURE_DEPENDS "${root}/c10/cuda/liveness/*.cpp")
-set(capture "${root}/aten/src/ATen/cuda/liveness/capture")
-list(APPEND core "${capture}/Attribution.cpp" "${capture}/InputCollector.cpp")
+set(inputs "${root}/aten/src/ATen/cuda/liveness/inputs")
+list(APPEND core "${inputs}/Attribution.cpp" "${inputs}/Inputs.cpp")
 list(FILTER core EXCLUDE REGEX "AllocatorWatcher\\.cpp$")
 file(GLOB tests CONFIGURE_DEPENDS *.cpp)
 find_package(Threads REQUIRED)
@@ -33,7 +33,10 @@ if(SANITIZE)
 endif()
 
 add_library(core OBJECT ${core})
-target_compile_options(core PRIVATE -O2)
+# With a sanitizer, optimizing takes longer than it saves.
+if(NOT SANITIZE)
+  target_compile_options(core PRIVATE -O2)
+endif()
 
 # Unoptimized and with exports, for the tests that name stack frames.
 add_executable(core_test ${tests})

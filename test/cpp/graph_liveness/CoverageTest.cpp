@@ -20,10 +20,38 @@ TEST(Coverage, AnErrorBecomesAGap) {
   EXPECT_TRUE(coverage.attempt("an op", [] {}));
   EXPECT_FALSE(
       coverage.attempt("an op", [] { throw std::runtime_error("it failed"); }));
-  EXPECT_FALSE(coverage.attempt("an op", [] { throw std::bad_alloc(); }));
-  EXPECT_EQ(
-      subjects(coverage.gaps()),
-      (Texts{"an op: it failed", "an op: std::bad_alloc"}));
+  EXPECT_EQ(subjects(coverage.gaps()), Texts{"an op: it failed"});
+  EXPECT_TRUE(coverage.hasErrors());
+  EXPECT_FALSE(coverage.isOutOfMemory());
+}
+
+TEST(Coverage, RunningOutOfMemoryIsOneGap) {
+  const Texts expected{"some of its work, since host memory ran out"};
+  Coverage coverage;
+  for (const char* subject : {"an op", "a replay"}) {
+    EXPECT_FALSE(coverage.attempt(subject, [] { throw std::bad_alloc(); }));
+  }
+  EXPECT_TRUE(coverage.isOutOfMemory());
+  EXPECT_TRUE(coverage.hasErrors());
+  EXPECT_EQ(subjects(coverage.takeNewGaps()), expected);
+  EXPECT_TRUE(coverage.takeNewGaps().empty());
+  EXPECT_EQ(subjects(coverage.gaps()), expected);
+}
+
+TEST(Coverage, AGapThatRanOutOfMemoryCanBeNotedAgain) {
+  struct HugeStack : PythonStack {
+    std::vector<Frame> frames() const override {
+      throw std::bad_alloc();
+    }
+  };
+  Coverage coverage;
+  Trace place{std::make_shared<HugeStack>()};
+  const auto note = [&] { noteGap("host-node", "a function", place); };
+  EXPECT_FALSE(coverage.attempt("", note));
+  EXPECT_TRUE(coverage.isOutOfMemory());
+  place = {};
+  EXPECT_TRUE(coverage.attempt("", note));
+  EXPECT_EQ(coverage.gaps().at(0).what, "a function");
 }
 
 TEST(Coverage, EachGapIsKeptAndIsNewOnce) {

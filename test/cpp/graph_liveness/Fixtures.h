@@ -1,93 +1,131 @@
 #pragma once
 
-#include <ATen/cuda/liveness/capture/InputCollector.h>
-#include <c10/core/Storage.h>
+#include "Machine.h"
 
-#include <gtest/gtest.h>
+#include <ATen/cuda/liveness/inputs/Inputs.h>
+#include <c10/core/Storage.h>
+#include <c10/cuda/liveness/Names.h>
 
 namespace c10::cuda::liveness::test {
 
-constexpr size_t kUnit = 512;
-constexpr PoolId kPoolA{0, 1};
-constexpr PoolId kPoolB{0, 2};
+struct Tensor : Operand {
+  Tensor(Address first, const Allocation& allocation)
+      : Operand{first, allocation.address, allocation.size} {}
 
-// The first units of the Machine's three segments, and a unit in none.
-constexpr size_t kSegmentUnits = 1000;
-constexpr size_t kInA = kSegmentUnits;
-constexpr size_t kInB = 2 * kSegmentUnits;
-constexpr size_t kUnmapped = 3 * kSegmentUnits;
-
-constexpr Address at(size_t unit) {
-  return (Address{1} << 46) + unit * kUnit;
-}
-
-inline Allocation units(size_t first, size_t count = 1) {
-  return {at(first), count * kUnit};
-}
-
-// An allocator with a segment in each of three pools, and one graph.
-struct Machine {
-  Machine() {
-    table.mapped(units(0, kSegmentUnits), kDefaultPool);
-    table.mapped(units(kInA, kSegmentUnits), kPoolA);
-    table.mapped(units(kInB, kSegmentUnits), kPoolB);
-  }
-
-  BlockPtr allocate(size_t first, size_t count = 1) {
-    table.allocated(units(first, count));
-    return table.locate(at(first)).block;
-  }
-
-  AllocationTable table;
-  WatchList graph{table};
+  std::vector<int64_t> shape;
+  WeakStorage handle;
 };
 
-inline bool isAllocated(AllocationTable& table, Address address) {
-  const BlockPtr block = table.locate(address).block;
-  return block && block->memory != MemoryKind::Segment;
+inline Tensor tensorAt(size_t unit) {
+  return {at(unit), units(unit)};
 }
 
-using Addresses = std::vector<Address>;
+struct Word {
+  Address value = 0;
+  Evidence evidence = Evidence::Parameter;
+};
 
-inline Addresses inputsOf(WatchList& graph) {
-  Addresses addresses;
-  for (const Input& input : graph.inputs()) {
-    addresses.push_back(input.address);
+// A node with no name is a copy.
+struct Kernel {
+  std::string_view name;
+  std::vector<Word> words;
+  bool is_transparent = true;
+};
+
+// Writes a Record as the log and the node reader would.
+struct Capture {
+  explicit Capture(
+      AllocationTable& all,
+      PoolId pool = kPoolA,
+      bool detailed = false)
+      : table(all) {
+    record->pool = pool;
+    record->is_detailed = detailed;
+    record->opened =
+        table.openCapture(detailed ? std::nullopt : std::optional(pool));
   }
-  return addresses;
-}
-
-inline std::vector<Finding> findingsOf(WatchList& graph) {
-  std::vector<Finding> findings;
-  graph.appendDead(findings);
-  return findings;
-}
-
-inline Addresses deadIn(WatchList& graph) {
-  Addresses addresses;
-  for (const Finding& finding : findingsOf(graph)) {
-    addresses.push_back(finding.input.address);
+  C10_DISABLE_COPY_AND_ASSIGN(Capture);
+  ~Capture() {
+    table.closeCapture(record->opened);
   }
-  return addresses;
-}
 
-// A kernel that is launched outside any op takes this address.
-inline void launchWith(
-    InputCollector& collector,
-    Address address,
-    Evidence evidence = Evidence::Parameter,
-    Tick launched_after = 0) {
-  CallSite site("", true, nullptr);
-  collector.record(
-      {address, evidence}, Launch::Kind::NoOp, site, launched_after);
-}
+  Index beginOp(
+      std::string_view name,
+      const std::vector<Tensor>& tensors,
+      OpKind kind = OpKind::Aten) {
+    const Index index = endOf(record->ops);
+    OpType& type = types.emplace_back(OpType{internName(name), kind});
+    type.schema = FunctionSchema(std::string(name), "", {}, {});
+    Op& op = record->ops.emplace_back(Op{&type, kind});
+    op.began = table.now();
+    op.operands.begin = endOf(record->operands);
+    for (const Tensor& tensor : tensors) {
+      Operand& operand = record->operands.emplace_back(tensor);
+      operand.argument = &tensor - tensors.data();
+      std::vector<int64_t>& numbers = record->numbers;
+      operand.layout.begin = endOf(numbers);
+      numbers.insert(numbers.end(), tensor.shape.begin(), tensor.shape.end());
+      numbers.insert(numbers.end(), tensor.shape.size(), /*stride=*/1);
+      operand.layout.end = endOf(numbers);
+      const BlockPtr segment = table.segmentAt(tensor.storage);
+      if (!segment || segment->pool != record->pool) {
+        operand.sighting = endOf(record->sightings);
+        record->sightings.push_back({tensor.handle, index});
+      }
+    }
+    op.operands.end = endOf(record->operands);
+    return index;
+  }
 
-inline InputCollector::Leftovers finish(
-    InputCollector& collector,
-    ArrayRef<void*> streams = {}) {
-  CallSite site("", false, nullptr);
-  return collector.finish(streams, site);
-}
+  // The node is added and noticed now, unless the caller changes its times.
+  Node& launch(const Kernel& kernel, Index op = kNone) {
+    using Role = Parameter::Role;
+    Node node{nullptr, kernel.name, kernel.is_transparent, op};
+    node.after = node.by = table.now();
+    node.parameters.begin = endOf(record->parameters);
+    for (const auto& [value, evidence] : kernel.words) {
+      const std::array<Address, 2> fields{value, 0};
+      const size_t size =
+          evidence == Evidence::Field ? sizeof(fields) : sizeof(value);
+      record->parameters.push_back(
+          {evidence == Evidence::CopySource ? Role::Source : Role::Argument,
+           record->addBytes(fields.data(), size)});
+    }
+    node.parameters.end = endOf(record->parameters);
+    if (op != kNone) {
+      record->ops[op].has_launched = true;
+    }
+    return record->nodes.emplace_back(node);
+  }
+
+  // A library's kernel that is launched outside any op takes this address.
+  Node& launchWith(Address address, Evidence evidence = Evidence::Parameter) {
+    return launch({"k", {{address, evidence}}, false});
+  }
+
+  void passTo(std::string_view op, const Tensor& tensor) {
+    launch({"k", {{tensor.data}}}, beginOp(op, {tensor}));
+  }
+
+  WatchList& finish(ArrayRef<Allocation> workspaces = {}) {
+    inputs.collect(record->pool, workspaces);
+    return inputs.watched;
+  }
+
+  AllocationTable& table;
+  std::deque<OpType> types;
+  const std::shared_ptr<Record> record = std::make_shared<Record>();
+  Inputs inputs{table, record};
+};
+
+struct AtLine : PythonStack {
+  explicit AtLine(int number) : line(number) {}
+  std::vector<Frame> frames() const override {
+    return {{"a.py", "f", line}};
+  }
+
+  int line;
+};
 
 inline WeakStorage weak(const Storage& storage) {
   return storage.getWeakStorageImpl();

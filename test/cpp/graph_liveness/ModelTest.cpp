@@ -53,11 +53,13 @@ class Simulation {
   using MemoryPtr = std::shared_ptr<Memory>;
 
   struct Graph {
-    explicit Graph(AllocationTable& table) : list(table) {}
+    Graph(AllocationTable& table, PoolId id, bool is_detailed)
+        : capture(table, id, is_detailed), pool(std::move(id)) {}
 
-    WatchList list;
-    std::optional<InputCollector> collector;
+    Capture capture;
+    WatchList& list = capture.inputs.watched;
     PoolId pool;
+    bool is_open = true;
     size_t opened = 0;
     std::vector<MemoryPtr> inputs;
     bool has_news = false;
@@ -131,14 +133,23 @@ class Simulation {
     Graph* graph = anyGraph();
     const size_t unit = pick(kUnits);
     const MemoryPtr memory = owners_.at(unit);
-    if (graph == nullptr || !graph->collector || !memory) {
+    if (graph == nullptr || !graph->is_open || !memory) {
       return false;
     }
-    // A launch outside any op can be noticed after its input was freed.
+    Capture& capture = graph->capture;
+    const Index op = pick(2) == 0
+        ? capture.beginOp(
+              "op", {{at(unit), units(memory->first, memory->count)}})
+        : kNone;
+    const Evidence evidence =
+        pick(2) == 0 ? Evidence::Field : Evidence::Parameter;
+    Node& node =
+        capture.launch({"k", {{at(unit) + pick(kUnit), evidence}}}, op);
+    // A launch can be noticed after its input was freed.
     if (pick(20) == 0) {
       free(unit);
+      node.by = table_.now();
     }
-    launchWith(*graph->collector, at(unit) + pick(kUnit));
     const bool is_own = poolOf(unit) == graph->pool;
     if (!is_own && std::ranges::count(graph->inputs, memory) == 0) {
       graph->inputs.push_back(memory);
@@ -150,16 +161,11 @@ class Simulation {
   bool advanceGraph() {
     Graph* graph = anyGraph();
     if (graph == nullptr) {
-      graph = &graphs_.emplace_back(table_);
-      graph->pool = pick(2) == 0 ? kPoolA : kPoolB;
-      graph->opened = now_;
-      graph->collector.emplace(table_, graph->list, graph->pool);
-      if (pick(2) == 0) {
-        table_.ignoreTemporariesOf(graph->pool);
-      }
-    } else if (graph->collector && pick(10) != 0) {
-      finish(*graph->collector);
-      graph->collector.reset();
+      const PoolId pool = pick(2) == 0 ? kPoolA : kPoolB;
+      graphs_.emplace_back(table_, pool, pick(2) == 0).opened = now_;
+    } else if (graph->is_open && pick(10) != 0) {
+      graph->capture.finish();
+      graph->is_open = false;
       std::erase_if(graph->inputs, [&](const MemoryPtr& memory) {
         return poolOf(memory->first) != kDefaultPool &&
             memory->born > graph->opened && !memory->alive;
@@ -196,7 +202,7 @@ class Simulation {
 
   bool compare() {
     Graph* graph = anyGraph();
-    if (graph == nullptr || graph->collector) {
+    if (graph == nullptr || graph->is_open) {
       return false;
     }
     Addresses all;

@@ -6,7 +6,8 @@
 namespace c10::cuda::liveness::test {
 namespace {
 
-using Bytes = std::vector<std::byte>;
+using Bytes = std::vector<char>;
+using Role = Parameter::Role;
 using Words = std::vector<std::pair<Address, Evidence>>;
 
 // Exactly as long as it claims, so that AddressSanitizer sees an overrun.
@@ -22,30 +23,42 @@ Bytes randomBytes(std::mt19937_64& random) {
   return bytes;
 }
 
-void expectWords(
-    const Bytes& bytes,
-    ParameterSlot slot,
-    bool declared,
-    Words& words) {
+void expectWords(ArrayRef<char> bytes, Role role, Words& words) {
+  const Evidence evidence = role == Role::Argument && bytes.size() == 8
+      ? Evidence::Parameter
+      : Evidence::Field;
   Address value = 0;
-  for (size_t i = 0; i < slot.size && slot.offset < bytes.size() &&
-       slot.offset + i < bytes.size();
-       ++i) {
-    value = value >> 8 | std::to_integer<Address>(bytes[slot.offset + i]) << 56;
-    if (i % 8 == 7 && value >> 16 != 0 && value >> 57 == 0) {
-      words.emplace_back(
-          value,
-          declared && slot.size == 8 ? Evidence::Parameter : Evidence::Field);
+  for (size_t i = 0; role != Role::Fill && i < bytes.size(); ++i) {
+    value = value >> 8 | Address{static_cast<uint8_t>(bytes[i])} << 56;
+    const bool is_zero_and_number =
+        evidence == Evidence::Field && value << 32 == 0 && value >> 44 == 0;
+    if (i % 8 == 7 && value >> 16 != 0 && value >> 57 == 0 &&
+        !is_zero_and_number) {
+      words.emplace_back(value, evidence);
     }
   }
 }
 
-Words wordsOf(const Node& node) {
-  Words words;
-  for (const Word& word : node.words) {
-    words.emplace_back(word.value, word.evidence);
+// Gives a library's kernel these parameters, and counts the words found.
+size_t check(Bytes bytes, const std::vector<Parameter>& parameters) {
+  Record record;
+  record.bytes = std::move(bytes);
+  record.parameters = parameters;
+  record.nodes.push_back(
+      {.kernel = "k",
+       .is_transparent = false,
+       .parameters = {0, endOf(parameters)}});
+  Words expected;
+  for (const auto& [role, range] : parameters) {
+    expectWords(range.of(record.bytes), role, expected);
   }
-  return words;
+  Words words;
+  attribute(record, {}, [&](const Access& access) {
+    words.emplace_back(access.address, access.evidence);
+    return false;
+  });
+  EXPECT_EQ(words, expected);
+  return words.size();
 }
 
 TEST(ParameterFuzz, OneParameterAtAnyAlignment) {
@@ -53,40 +66,26 @@ TEST(ParameterFuzz, OneParameterAtAnyAlignment) {
   size_t found = 0;
   for (int round = 0; round < 50'000; ++round) {
     const Bytes bytes = randomBytes(random);
-    const size_t skip = random() % (bytes.size() + 1);
-    Words expected;
-    expectWords(bytes, {skip, bytes.size() - skip}, true, expected);
-    Node node;
-    scanParameter(ArrayRef(bytes).slice(skip), node);
-    EXPECT_EQ(wordsOf(node), expected);
-    found += expected.size();
+    const Index skip = random() % (bytes.size() + 1);
+    found += check(bytes, {{Role::Argument, {skip, endOf(bytes)}}});
   }
   EXPECT_TRUE(found > 1000);
 }
 
-TEST(ParameterFuzz, PackedParametersWithAnyLayout) {
+TEST(ParameterFuzz, ParametersWithAnyLayout) {
+  constexpr std::array kRoles{Role::Argument, Role::Packed, Role::Fill};
   std::mt19937_64 random(2);
-  const auto length = [&]() -> size_t {
-    const std::array<size_t, 4> choices{
-        8, random() % 90, random() % 20, SIZE_MAX - random() % 16};
-    return choices.at(random() % choices.size());
-  };
   size_t found = 0;
   for (int round = 0; round < 50'000; ++round) {
     const Bytes bytes = randomBytes(random);
-    std::vector<ParameterSlot> slots(random() % 5);
-    Words expected;
-    for (ParameterSlot& slot : slots) {
-      slot = {length(), length()};
-      expectWords(bytes, slot, true, expected);
+    std::vector<Parameter> parameters(random() % 5);
+    for (auto& [role, range] : parameters) {
+      role = kRoles.at(random() % kRoles.size());
+      range.begin = random() % (bytes.size() + 1);
+      const Index size = random() % 2 == 0 ? 8 : random() % 90;
+      range.end = std::min(range.begin + size, endOf(bytes));
     }
-    if (slots.empty()) {
-      expectWords(bytes, {0, bytes.size()}, false, expected);
-    }
-    Node node;
-    scanPackedParameters(bytes, slots, node);
-    EXPECT_EQ(wordsOf(node), expected);
-    found += expected.size();
+    found += check(bytes, parameters);
   }
   EXPECT_TRUE(found > 1000);
 }

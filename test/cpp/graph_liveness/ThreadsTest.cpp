@@ -43,14 +43,11 @@ TEST(Threads, ConcurrentCapturesGetTheirOwnVerdicts) {
   const BlockPtr shared = m.allocate(0);
   inParallel([&](size_t first) {
     for (size_t round = 0; round < 2000; ++round) {
-      WatchList graph(m.table);
       m.table.allocated(units(first));
-      {
-        InputCollector collector(m.table, graph, kPoolA);
-        launchWith(collector, at(0));
-        launchWith(collector, at(first));
-        finish(collector);
-      }
+      Capture capture(m.table);
+      capture.launchWith(at(0));
+      capture.launchWith(at(first));
+      WatchList& graph = capture.finish();
       EXPECT_FALSE(graph.hasNewDeaths());
       m.table.freed(at(first));
       EXPECT_TRUE(graph.hasNewDeaths());
@@ -71,13 +68,13 @@ TEST(Threads, AFreeRacesTheGraphThatWatchesIt) {
         MemoryKind::Pinned,
         kDefaultPool);
     const BlockPtr device = m.allocate(0);
-    WatchList kept(m.table);
+    Graph kept(m.table);
     std::thread freer([&] {
       m.table.freed(at(0));
       storage = {};
     });
     for (const BlockPtr& block : {device, host}) {
-      WatchList(m.table).add(block, {});
+      Graph(m.table).add(block, {});
       kept.add(block, {}, block == host ? owner : WeakStorage());
       findingsOf(kept);
     }

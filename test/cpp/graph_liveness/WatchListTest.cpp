@@ -26,7 +26,7 @@ TEST(WatchList, ListsEachBlockOnceInOrderOfFirstUse) {
   m.graph.add(first, {});
   m.graph.add(m.allocate(9), {});
   m.graph.add(m.allocate(1), {});
-  m.graph.add(first, {});
+  m.graph.add(first, {at(5) + 8});
   EXPECT_EQ(inputsOf(m.graph), (Addresses{at(5), at(9), at(1)}));
   EXPECT_EQ(m.graph.inputs().at(0).uses.size(), 2);
 }
@@ -54,7 +54,7 @@ TEST(WatchList, OnlyTheDeathsThatWereReportedAreDismissed) {
 TEST(WatchList, GraphsShareABlockAndLeaveInAnyOrder) {
   Machine m;
   const BlockPtr block = m.allocate(0);
-  std::deque<WatchList> graphs;
+  std::deque<Graph> graphs;
   for (int i = 0; i < 5; ++i) {
     graphs.emplace_back(m.table).add(block, {});
   }

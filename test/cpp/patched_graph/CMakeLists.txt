@@ -32,13 +32,15 @@ foreach(header IN LISTS headers)
 endforeach()
 
 set(aten "${TREE}/aten/src/ATen/cuda")
-file(GLOB_RECURSE checker CONFIGURE_DEPENDS "${TREE}/c10/cuda/liveness/*.cpp" "${aten}/liveness/*.cpp")
+# The core alone, which must need no layer.
+file(GLOB checker CONFIGURE_DEPENDS "${TREE}/c10/cuda/liveness/*.cpp" "${aten}/liveness/*.cpp"
+  "${aten}/liveness/record/*.cpp" "${aten}/liveness/inputs/*.cpp")
 target_sources(patched_graph_test PRIVATE shim.cpp "${aten}/CUDAGraph.cpp" "${aten}/CUDAGraphLiveness.cpp" ${checker})
 set_source_files_properties("${aten}/CUDAGraph.cpp" PROPERTIES
   COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/shim.h")
 # Parsing torch's headers is most of the build.
 set_target_properties(patched_graph_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(group c10/cuda/liveness cuda/liveness/capture cuda/liveness/checks)
+foreach(group c10/cuda/liveness ATen/cuda/liveness liveness/record liveness/inputs)
   set(members ${checker})
   list(FILTER members INCLUDE REGEX "${group}/[^/]*\\.cpp$")
   string(MAKE_C_IDENTIFIER ${group} name)

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/CUDAGraphLiveness.h>
+#include <ATen/cuda/liveness/GraphChecker.h>
+#include <ATen/record_function.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
@@ -208,6 +210,25 @@ TEST_F(PatchedGraph, MisplacedCallsKeepTheChecker) {
   EXPECT_TRUE(errorOf<c10::Error>([&] { f.graph.capture_begin(); }));
   f.x.reset();
   EXPECT_TRUE(f.replay());
+}
+
+TEST_F(PatchedGraph, AFailedCaptureStopsObservingOps) {
+  Fixture f;
+  f.run();
+  f.graph.capture_begin();
+  f.run();
+  EXPECT_TRUE(at::hasGlobalCallbacks());
+  // The graph never hears of this end.
+  cudaGraph_t nodes = nullptr;
+  C10_CUDA_CHECK(
+      cudaStreamEndCapture(c10::cuda::getCurrentCUDAStream(), &nodes));
+  C10_CUDA_CHECK(cudaGraphDestroy(nodes));
+  f.out.copy_(f.x);
+  EXPECT_FALSE(at::hasGlobalCallbacks());
+  EXPECT_FALSE(isChecked(f.graph));
+  EXPECT_TRUE(errorOf<c10::Error>([&] { f.graph.replay(); }));
+  c10::cuda::CUDACachingAllocator::endAllocateToPool(
+      0, f.graph.checker()->record().pool);
 }
 
 TEST_F(PatchedGraph, ResetForgetsInputsAndKeepsRequest) {

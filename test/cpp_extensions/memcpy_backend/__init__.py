@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch.utils import cpp_extension
 
+
 DEVICE = "memcpy"
 
 

@@ -6,7 +6,6 @@ Turn it on for one graph with ``check_input_liveness=True``, or for a whole prog
 
 from . import _layers
 from ._errors import CUDAGraphInputError, CUDAGraphInputWarning
-from ._events import Stats, on_finding, stats
 from ._findings import (
     CoverageGap,
     ExternalInput,
@@ -17,13 +16,10 @@ from ._findings import (
     Stacks,
     Use,
 )
-from ._graphs import check_all, graph_info, graphs_using, ignore, set_label
+from ._graphs import check_all, graph_info, ignore, set_label
 from ._mode import get_mode, set_mode
-from ._names import name_tensors
-from ._report_file import read_report_file
-from ._settings import set_report_file, set_suppression_file, unused_suppressions
-from ._suppressions import Suppression
 from ._table import ExternalInputs
+
 
 __all__ = [
     "CUDAGraphInputError",
@@ -36,23 +32,13 @@ __all__ = [
     "GraphInfo",
     "Holder",
     "Stacks",
-    "Stats",
-    "Suppression",
     "Use",
     "check_all",
     "get_mode",
     "graph_info",
-    "graphs_using",
     "ignore",
-    "name_tensors",
-    "on_finding",
-    "read_report_file",
     "set_label",
     "set_mode",
-    "set_report_file",
-    "set_suppression_file",
-    "stats",
-    "unused_suppressions",
 ]
 
 for _layer in _layers.load(__path__):

@@ -16,6 +16,7 @@ import torch
 from ._findings import Frame
 from ._text import printable, short_symbol
 
+
 _MAX_WIDTH = 112
 _PACKAGE = os.path.dirname(__file__)
 _TORCH = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, _PACKAGE))

@@ -8,6 +8,7 @@ from ._findings import CoverageGap, GraphInfo
 from ._frames import format_place
 from ._text import format_list, printable
 
+
 _MAX_GAPS = 3
 
 

@@ -2,42 +2,52 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Any, cast, Protocol
 
 import torch
 
 from ._errors import CUDAGraphInputError
 from ._findings import Finding, GraphInfo
 from ._graph_text import format_graphs
-from ._names import plain_tensors
+from ._native import native, parse_kind
 from ._reporter import report_text
-from ._suppressions import parse_kind
 from ._tracker import Tracker
 from ._weak import WeakTable
-
-if TYPE_CHECKING:
-    from ._bindings import GraphChecker
 
 
 class Graph(Protocol):
     _tracker: Tracker | None
 
 
-_checked: WeakTable[Graph, None] = WeakTable()
+# It has every graph that has begun a capture.
+_offers: WeakTable[Graph, list[Tracker]] = WeakTable()
 _own: WeakTable[object, None] = WeakTable()
 _labels: WeakTable[Graph, str] = WeakTable()
 _ignored: WeakTable[Graph, frozenset[str]] = WeakTable()
 
 
-def track(graph: Graph, checker: GraphChecker) -> None:
-    graph._tracker = Tracker(checker, _labels.get(graph) or "")
-    graph._tracker.reporter.ignored = _ignored.get(graph) or frozenset()
-    _checked[graph] = None
+def offer_tracker(graph: Graph, tracker: Tracker | None) -> None:
+    """For a capture that is about to begin. If that is refused, the old one stays."""
+    if tracker is not None:
+        tracker.reporter.label = _labels.get(graph) or ""
+        tracker.reporter.ignored = _ignored.get(graph) or frozenset()
+    # From 2.13 on, torch drops the old one even if it then refuses the call.
+    _offers[graph] = [it for it in (tracker, graph._tracker) if it is not None]
 
 
-def new_own_graph() -> torch.cuda.CUDAGraph:
+def adopt_tracker(graph: Graph) -> None:
+    """Takes the one that the graph's checker reports to. It can be called again."""
+    if offered := _offers.get(graph):
+        checker, graph._tracker = native().checker_of(graph), None
+        for tracker in offered:
+            if checker is not None and checker.has_handler(tracker.handler):
+                tracker.checker, graph._tracker = checker, tracker
+        offered.clear()
+
+
+def new_own_graph(**options: Any) -> torch.cuda.CUDAGraph:
     """A graph for a layer's own use, which gets no tracker and is not counted."""
-    graph = torch.cuda.CUDAGraph()
+    graph = torch.cuda.CUDAGraph(**options)
     _own[graph] = None
     return graph
 
@@ -55,8 +65,8 @@ def tracker_of(graph: Graph) -> Tracker:
     return graph._tracker
 
 
-def _captured() -> list[tuple[Graph, Tracker]]:
-    graphs = ((graph, graph._tracker) for graph in _checked.alive())
+def captured_graphs() -> list[tuple[Graph, Tracker]]:
+    graphs = ((graph, graph._tracker) for graph in _offers.alive())
     captured = [(g, it) for g, it in graphs if it and it.checker.is_captured()]
     return sorted(captured, key=lambda pair: pair[1].checker.number())
 
@@ -98,18 +108,6 @@ def graph_info(graph: torch.cuda.CUDAGraph) -> GraphInfo:
     return tracker_of(_unwrap(graph)).info()
 
 
-def graphs_using(tensor: torch.Tensor) -> list[torch.cuda.CUDAGraph]:
-    r"""Return the checked graphs that need this tensor's memory, oldest first.
-
-    Any view of the memory will do. A graph does not need what lies in its own pool.
-    """
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"Expected a Tensor, but got {type(tensor).__name__}.")
-    parts = [part for part, _ in plain_tensors(tensor, "")]
-    graphs = [g for g, it in _captured() if any(map(it.checker.needs, parts))]
-    return cast("list[torch.cuda.CUDAGraph]", graphs)
-
-
 def check_all() -> None:
     r"""Call ``check_inputs()`` on every checked graph that is alive.
 
@@ -118,7 +116,7 @@ def check_all() -> None:
     """
     findings: list[Finding] = []
     unchecked: dict[GraphInfo, str] = {}
-    for tracker in [tracker for _, tracker in _captured()]:
+    for tracker in [tracker for _, tracker in captured_graphs()]:
         try:
             tracker.check(())
         except CUDAGraphInputError as error:

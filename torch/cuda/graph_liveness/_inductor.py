@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import sys
-from collections.abc import Iterator
 from types import FrameType
 
 from ._findings import Finding
-from ._native import native
 
+
+# Its module, and its node's list of the addresses that it checks before each replay.
+INDUCTOR_GRAPH = "torch._inductor.cudagraph_trees", "static_input_data_ptrs"
 _HINT = (
     'torch.compile(mode="reduce-overhead") captured this graph, and does not know of '
     "this tensor. Pass it to the op that reads it as an argument, or update it in "
@@ -28,7 +29,7 @@ class InductorGraph:
 
     @staticmethod
     def being_captured() -> InductorGraph | None:
-        module, attribute = native().INDUCTOR_GRAPH
+        module, attribute = INDUCTOR_GRAPH
         frame: FrameType | None = sys._getframe() if module in sys.modules else None
         while frame is not None:
             is_there = frame.f_globals.get("__name__") == module
@@ -37,10 +38,10 @@ class InductorGraph:
             frame = frame.f_back
         return None
 
-    def review(self, found: list[tuple[int, Finding]]) -> Iterator[tuple[int, Finding]]:
-        for key, finding in found:
-            start, size = finding.input.address, finding.input.size
-            first = bisect.bisect_left(self._verified, start)
-            if first == bisect.bisect_left(self._verified, start + size):
-                is_plain = (finding.kind, finding.cause) == ("dead-input", "deleted")
-                yield key, finding._replace(hint=_HINT) if is_plain else finding
+    def review(self, finding: Finding) -> Finding | None:
+        start, size = finding.input.address, finding.input.size
+        first = bisect.bisect_left(self._verified, start)
+        if first != bisect.bisect_left(self._verified, start + size):
+            return None
+        is_plain = (finding.kind, finding.cause) == ("dead-input", "deleted")
+        return finding._replace(hint=_HINT) if is_plain else finding

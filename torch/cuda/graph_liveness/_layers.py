@@ -8,24 +8,23 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, TypeVar
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-_T = TypeVar("_T", bound=type)
 
-_graph_methods: dict[str, Callable[..., Any]] = {}
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+graph_methods: dict[str, Callable[..., Any]] = {}
 # The kinds of finding that Python makes, each with what reports call its event.
 events_by_kind: dict[str, str] = {}
+# The words of a mode, for a build whose C++ has no checker to tell them.
+mode_words: set[str] = set()
+# These may refuse a checked capture by raising, before it begins.
+before_checked_capture: list[Callable[[], object]] = []
+on_unchecked_capture: list[Callable[[], object]] = []
 
 
 def graph_method(function: _F) -> _F:
     """Makes the function a method of `torch.cuda.CUDAGraph`."""
-    _graph_methods[function.__name__] = function
+    graph_methods[function.__name__] = function
     return function
-
-
-def with_graph_methods(cls: _T) -> _T:
-    for name, function in _graph_methods.items():
-        setattr(cls, name, function)
-    return cls
 
 
 def load(path: Iterable[str]) -> list[ModuleType]:

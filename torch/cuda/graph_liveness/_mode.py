@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-import enum
 import os
 
+from . import _layers
 from ._native import native, why_missing
-from ._settings import NO, YES, load_rules
 from ._warn import warn_once
 
+
+YES = ("1", "on", "true", "yes")
+NO = ("0", "off", "false", "no")
 _VARIABLE = "TORCH_CUDA_GRAPH_LIVENESS"
-# For a build with no checker. It follows c10/cuda/liveness/Mode.cpp.
-_SPELLINGS = {
-    "default": ("",),
-    "off": NO,
-    "raise": YES,
-    "warn": (),
-    "strict": ("strict,raise", "raise,strict"),
-    "strict,warn": ("warn,strict",),
-}
 _mode_without_checker: str | None = None
 
+# The keywords that ask for one capture to be checked, each spelled as a mode.
+Request = tuple[str, ...]
 
-class Request(enum.IntEnum):
-    """What the program has asked for one capture. The values are those of C++."""
 
-    NONE = 0
-    CHECK = 1
-    STRICT = 2
-
-    @staticmethod
-    def of(keyword: object) -> Request:
-        if isinstance(keyword, str) and keyword.strip().lower() == "strict":
-            return Request.STRICT
-        return Request.CHECK if keyword else Request.NONE
+def request_of(keyword: object) -> Request:
+    return (keyword if isinstance(keyword, str) else "1",) if keyword else ()
 
 
 def _parse(text: str, source: str) -> str:
-    word = "".join(text.lower().split())
-    for mode, spellings in _SPELLINGS.items():
-        if word == mode or word in spellings:
-            return mode
-    valid = ", ".join(map(repr, _SPELLINGS))
-    raise ValueError(f"{source} is '{text}'. The valid values are 0, 1, {valid}.")
+    """For a build with no checker. It follows c10/cuda/liveness/Mode.cpp."""
+    parts = "".join(text.lower().split()).split(",")
+    words = sorted(_layers.mode_words.intersection(parts))
+    for word in words:
+        parts.remove(word)
+    rest = ",".join(parts) if parts else "raise"
+    if rest in ("warn", "raise", *YES):
+        return ",".join(words + ["warn"] * (rest == "warn")) or "raise"
+    if not words and rest in ("", "default", *NO):
+        return "off" if rest in NO else "default"
+    more = "".join(f"{it}, '{it},warn', " for it in sorted(_layers.mode_words))
+    raise ValueError(
+        f"{source} is '{text}'. The valid values are 0, 1, warn, {more}and default."
+    )
 
 
 def set_mode(mode: str | bool | None) -> None:
@@ -51,7 +45,7 @@ def set_mode(mode: str | bool | None) -> None:
     Args:
         mode: ``"default"`` checks the graphs that ask, ``"off"`` (or ``False``) none,
             ``"raise"`` (or ``True``) all, and ``"warn"`` all without raising.
-            ``"strict"`` and ``"strict,warn"`` add the extra checks to the last two.
+            The word of a further check can stand alone, or before ``",warn"``.
             ``None`` returns to the environment variable.
     """
     global _mode_without_checker
@@ -68,15 +62,16 @@ def get_mode() -> str:
     return native().get_mode()
 
 
-def is_capture_checked(request: Request) -> bool:
+def mode_for(request: Request) -> str:
     """Raises if a setting is wrong, so call it before the capture starts."""
     if not why_missing():
-        if checked := native().is_capture_checked(request):
-            load_rules()
-        return checked
+        mode = native().mode_for(request)
+        for prepare in () if mode == "off" else _layers.before_checked_capture:
+            prepare()
+        return mode
     mode = get_mode()
     if request and mode != "off" and "warn" not in mode:
         raise RuntimeError(why_missing())
     if mode not in ("default", "off"):
         warn_once(f"CUDA graphs are not being checked. {why_missing()}")
-    return False
+    return "off"

@@ -10,6 +10,7 @@ import torch
 
 from . import _layers
 
+
 if TYPE_CHECKING:
     from ._bindings import Module
 
@@ -25,7 +26,6 @@ def load() -> ModuleType:
 @functools.cache
 def native() -> Module:
     bindings: Module = load()  # type: ignore[assignment]
-    bindings.set_owner_classes(torch.nn.Module, torch.optim.Optimizer)
     # Only an example can tell which deleter a slice of a storage has.
     bindings.note_storage_slice(torch.UntypedStorage(2, device="cpu")[:1])
     return bindings
@@ -46,3 +46,12 @@ def events_by_kind() -> dict[str, str]:
     if why_missing():
         return {}
     return {**native().events_by_kind(), **_layers.events_by_kind}
+
+
+def parse_kind(text: str) -> str:
+    kind, kinds = text.strip().lower().replace("_", "-"), events_by_kind()
+    if not kind or (kinds and kind not in kinds):
+        raise ValueError(
+            f"'{kind[:80]}' is not a kind of finding. The kinds are {', '.join(kinds)}"
+        )
+    return kind

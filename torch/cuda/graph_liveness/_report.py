@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._findings import ExternalInput, Finding, Holder, Use, is_memory
+from ._findings import ExternalInput, Finding, Holder, is_memory, Use
 from ._frames import format_cpp, format_python, own_frame
 from ._graph_text import format_gaps, format_graphs
 from ._grouping import bug_key, graphs_of, group_by, once_per_input
@@ -20,6 +20,7 @@ from ._text import (
     is_view,
     printable,
 )
+
 
 VERBOSE_VARIABLE = "TORCH_CUDA_GRAPH_LIVENESS_VERBOSE"
 _MAX_GROUPS = 5

@@ -7,6 +7,7 @@ from ._frames import own_frame
 from ._graph_text import format_gaps
 from ._text import format_size, format_tensor, is_view, printable, short_symbol
 
+
 _HEADINGS = "name|state|size|tensor|device|address|first used by|at"
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ._findings import ExternalInput, Use
 
+
 MAX_LISTED = 4
 
 

@@ -8,6 +8,7 @@ import warnings
 
 from ._frames import is_in_torch
 
+
 log = logging.getLogger("torch.cuda.graph_liveness")
 _warned: set[str] = set()
 

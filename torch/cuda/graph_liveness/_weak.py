@@ -6,6 +6,7 @@ import functools
 import weakref
 from typing import Generic, TypeVar
 
+
 K = TypeVar("K")
 V = TypeVar("V")
 

@@ -12,6 +12,7 @@ import os
 
 import pytest
 
+
 __all__ = ["pytest_addoption", "pytest_configure"]
 
 _VARIABLE = "TORCH_CUDA_GRAPH_LIVENESS"
@@ -70,6 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(
             f"--cuda-graph-liveness needs a torch that has the checker: {error}"
         ) from None
-    run = importlib.import_module("._pytest_run", package.__name__).Run(mode, fail_on)
-    config.add_cleanup(run.handle.remove)
+    plugin = importlib.import_module(".tools._pytest_run", package.__name__)
+    run = plugin.Run(mode, fail_on)
+    config.add_cleanup(run.close)
     config.pluginmanager.register(run)

@@ -5,11 +5,11 @@
 
 namespace at::cuda {
 
-void set_check_input_liveness(const CUDAGraph& graph, bool enabled) {
+void set_check_input_liveness(CUDAGraph& graph, bool enabled) {
 #ifdef USE_ROCM
   TORCH_CHECK_NOT_IMPLEMENTED(!enabled, "ROCm cannot check a graph's inputs.");
 #endif
-  graph.check_input_liveness = enabled;
+  graph.request_checker(enabled);
 }
 
 static liveness::GraphChecker& checkerOf(const CUDAGraph& graph) {
@@ -22,7 +22,7 @@ static liveness::GraphChecker& checkerOf(const CUDAGraph& graph) {
 }
 
 std::vector<GraphInput> external_inputs(const CUDAGraph& graph) {
-  return checkerOf(graph).inputs();
+  return checkerOf(graph).listInputs();
 }
 
 std::vector<GraphCoverageGap> coverage_gaps(const CUDAGraph& graph) {

@@ -43,7 +43,7 @@ class TORCH_CUDA_CPP_API CUDAGraphInputError : public c10::Error {
 // TORCH_CUDA_GRAPH_LIVENESS, if set, decides in its place.
 // See Note [CUDA graph input liveness].
 TORCH_CUDA_CPP_API void set_check_input_liveness(
-    const CUDAGraph& graph,
+    CUDAGraph& graph,
     bool enabled);
 
 // The allocations that the graph needs alive. This and the calls below throw
@@ -51,7 +51,8 @@ TORCH_CUDA_CPP_API void set_check_input_liveness(
 TORCH_CUDA_CPP_API std::vector<GraphInput> external_inputs(
     const CUDAGraph& graph);
 
-// What the checker could not see in the graph. Empty if it is fully checked.
+// What the checker knows that it could not see in the graph. It never looks for
+// pointers inside device memory.
 TORCH_CUDA_CPP_API std::vector<GraphCoverageGap> coverage_gaps(
     const CUDAGraph& graph);
 

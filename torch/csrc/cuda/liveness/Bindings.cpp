@@ -1,14 +1,11 @@
 #include <torch/csrc/cuda/GraphLiveness.h>
 
 #include <ATen/cuda/CUDAGraphLiveness.h>
-#include <ATen/cuda/liveness/GraphChecker.h>
-#include <ATen/cuda/liveness/Spellings.h>
-#include <ATen/cuda/liveness/capture/Workspaces.h>
-#include <ATen/cuda/liveness/checks/Check.h>
-#include <c10/cuda/liveness/StackStore.h>
+#include <ATen/cuda/liveness/record/Arguments.h>
+#include <c10/cuda/liveness/DeleterHook.h>
+#include <c10/cuda/liveness/Names.h>
 #include <torch/csrc/cuda/liveness/Converter.h>
 #include <torch/csrc/cuda/liveness/Layers.h>
-#include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 
@@ -17,12 +14,11 @@ namespace {
 
 // NOLINTNEXTLINE(google-build-using-namespace)
 using namespace c10::cuda::liveness;
-using NoGil = py::call_guard<py::gil_scoped_release>;
 
 py::dict inputsById(GraphChecker& checker) {
   const std::vector<Input> inputs = [&] {
     const py::gil_scoped_release no_gil;
-    return checker.inputs();
+    return checker.listInputs();
   }();
   Converter converter;
   py::dict converted;
@@ -32,101 +28,97 @@ py::dict inputsById(GraphChecker& checker) {
   return converted;
 }
 
+bool needs(GraphChecker& checker, const at::Tensor& tensor) {
+  bool is_needed = false;
+  forEachPart(tensor, [&](const c10::TensorImpl& part) {
+    const Address address =
+        addressOf(*part.unsafe_storage().unsafeGetStorageImpl());
+    is_needed |=
+        checker.isCaptured() && checker.inputs().watched.liveInputAt(address);
+  });
+  return is_needed;
+}
+
+void addGap(GraphChecker& checker, std::string_view cause, std::string what) {
+  checker.coverage().note({internName(cause), std::move(what), captureTrace()});
+  if (checker.isCaptured()) {
+    checker.warnOfGaps();
+  }
+}
+
 void bindChecker(py::module& module) {
   const py::module_local local;
   py::class_<PythonHandler, std::shared_ptr<PythonHandler>>(
       module, "Handler", local)
-      .def(py::init<py::object>())
-      .def("owners", &PythonHandler::owners);
-  py::class_<GraphChecker, std::shared_ptr<GraphChecker>>(
-      module, "GraphChecker", local)
+      .def(py::init<py::object>());
+  CheckerClass(module, "GraphChecker", local)
+      .def("add_gap", addGap, NoGil())
       .def("check_now", &GraphChecker::checkNow, NoGil())
-      .def("raise_if_request_failed", &GraphChecker::throwIfRequestFailed)
-      .def("is_blind", &GraphChecker::isBlind)
+      .def("has_failed", &GraphChecker::hasFailed, NoGil())
       .def(
-          "is_strict",
-          [](GraphChecker& self) {
-            // Before its first op, nothing else makes a graph need attention.
-            return self.needsAttention() && !self.isBlind();
+          "has_handler",
+          [](GraphChecker& self, PythonHandler& handler) {
+            return &self.handler() == &handler;
           })
-      .def("number", &GraphChecker::number)
       .def(
           "info",
           [](GraphChecker& self) { return Converter().convert(self.info()); })
-      .def(
-          "needs",
-          [](GraphChecker& self, const at::Tensor& tensor) {
-            return self.needs(tensor);
-          },
-          NoGil())
-      .def(
-          "made_since_start",
-          [](GraphChecker& self, const at::Tensor& tensor) {
-            return self.madeSinceStart(tensor);
-          },
-          NoGil())
-      .def(
-          "made",
-          [](GraphChecker& self, const at::Tensor& tensor) {
-            return self.made(tensor);
-          },
-          NoGil())
-      .def(
-          "outputs",
-          [](GraphChecker& self) {
-            std::vector<std::tuple<Address, size_t, std::string>> outputs;
-            for (const Allocation& each : self.outputs()) {
-              outputs.emplace_back(each.address, each.size, each.device.str());
-            }
-            return outputs;
-          },
-          NoGil())
-      .def("add_gap", &GraphChecker::addGap, NoGil())
-      .def("count_launches", &GraphChecker::countLaunches)
-      .def("generators", &GraphChecker::generators)
-      .def(
-          "note_launches",
-          [](GraphChecker& self, const py::args&) { self.noteLaunches(); })
-      .def("compare_with", &GraphChecker::compareWith, NoGil())
-      .def(
-          "set_handler",
-          [](GraphChecker& self, std::shared_ptr<PythonHandler> handler) {
-            self.setHandler(std::move(handler));
-          },
-          NoGil())
-      .def("has_failed", &GraphChecker::hasFailed, NoGil())
-      .def("is_captured", &GraphChecker::isCaptured)
       .def("inputs", inputsById)
-      .def("addresses_born_after", &GraphChecker::addressesBornAfter);
+      .def("is_blind", &GraphChecker::isBlind)
+      .def("is_captured", &GraphChecker::isCaptured)
+      .def("needs", needs, NoGil())
+      .def("number", &GraphChecker::number)
+      .def("raise_if_request_failed", &GraphChecker::throwIfRequestFailed);
   module.def("events_by_kind", [] {
     py::dict events;
-    for (const CheckType* type : checkTypes()) {
-      if (!type->kind.empty()) {
-        events[py::cast(type->kind)] = type->event;
-      }
+    for (const CheckType& type : checkTypes()) {
+      events[py::cast(type.kind)] = type.event;
     }
     return events;
   });
-  module.def("expect_recapture_of", &GraphChecker::expectRecaptureOf);
-  module.def(
-      "release_with_own_workspaces", [](PoolId pool, py::handle release) {
-        releaseWithOwnWorkspaces(pool, [&] { release(); });
-      });
+}
+
+// Each keyword is a mode, of which only the words count.
+Request requestOf(const std::vector<std::string>& keywords) {
+  Request request{!keywords.empty()};
+  for (const std::string& keyword : keywords) {
+    Mode mode = parseMode(keyword, "check_input_liveness");
+    TORCH_CHECK_VALUE(
+        mode.scope == Mode::Scope::All && !mode.warns,
+        c10::str(
+            "check_input_liveness cannot be '",
+            keyword,
+            "'. Pass True or False, or call graph_liveness.set_mode()."));
+    request.words.merge(mode.words);
+  }
+  return request;
 }
 
 void bindSettings(py::module& module) {
   module.def("set_mode", [](std::optional<std::string_view> text) {
     setMode(text ? std::optional(parseMode(*text, "The mode")) : std::nullopt);
   });
+  module.def("get_mode", [] { return toString(currentMode()); });
+  module.def("mode_for", [](const std::vector<std::string>& keywords) {
+    try {
+      return toString(requestOf(keywords).mode());
+    } catch (const std::bad_alloc&) {
+      if (!keywords.empty()) {
+        throw;
+      }
+      // The graph still asks for a checker, which then reports as for C++.
+      return std::string("off");
+    }
+  });
+  module.def(
+      "set_thread_request",
+      [](const std::vector<std::string>& keywords,
+         std::shared_ptr<PythonHandler> handler) {
+        threadRequest() = requestOf(keywords);
+        threadRequest().handler = std::move(handler);
+      });
   module.def("rules_changed", &rulesChanged);
   module.def("watch_rules_variable", &watchRulesVariable);
-  module.def("get_mode", [] { return toString(currentMode()); });
-  module.def("is_capture_checked", [](uint8_t request) {
-    return modeForCapture(static_cast<Request>(request)) != Mode::Off;
-  });
-  module.def("set_thread_request", [](uint8_t request) {
-    threadRequest() = static_cast<Request>(request);
-  });
 }
 
 // For a graph that C++ code captured, which has no Python handler.
@@ -152,17 +144,10 @@ void translateError(std::exception_ptr thrown) {
 
 void initCheckerBindings(PyObject* module) {
   auto target = py::reinterpret_borrow<py::module>(module);
-  setPythonWalker(pythonWalker());
+  setStackSources(stackSources());
   py::register_exception_translator(translateError);
   bindChecker(target);
   bindSettings(target);
-  target.attr("INDUCTOR_GRAPH") = spelling::kInductorGraph;
-  target.def("now", [] { return AllocationTable::global().now(); });
-  target.def("names_by_address", &namesByAddress);
-  target.def("data_address", py::overload_cast<py::handle>(&dataAddress));
-  target.def("set_owner_classes", &setOwnerClasses);
-  target.def(
-      "find_instances", [](py::handle type) { return findInstances(type); });
   target.def("note_storage_slice", [](const at::Storage& slice) {
     setBorrowingDeleter(slice.data_ptr().get_deleter());
   });

@@ -1,6 +1,6 @@
 #include <torch/csrc/cuda/liveness/Converter.h>
 
-#include <c10/cuda/liveness/StackStore.h>
+#include <c10/cuda/liveness/Stacks.h>
 #include <c10/util/Type.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
@@ -30,7 +30,7 @@ py::tuple Converter::convert(const std::vector<Frame>& frames) {
 }
 
 py::object Converter::convert(const Trace& trace) {
-  py::object& stacks = stacks_[{trace.python, trace.native}];
+  py::object& stacks = stacks_[{trace.python.get(), trace.native.get()}];
   if (!stacks) {
     converted_.push_back(trace);
     stacks = types_.attr("Stacks")(
@@ -78,7 +78,7 @@ py::object Converter::convert(const Finding& finding) {
       convert(finding.input, finding.name),
       convert(finding.event),
       types_.attr("Holder")(toString(state), address, size, convert(made_at)),
-      convert(joinTraces({}, captureTrace())),
+      convert(here_.python ? here_ : here_ = captureTrace(/*with_cpp=*/false)),
       /*pid=*/0,
       /*rank=*/py::none());
 }
@@ -96,7 +96,7 @@ py::object Converter::convert(const GraphInfo& graph) {
   return types_.attr("GraphInfo")(
       graph.number,
       /*label=*/"",
-      convert(joinTraces({}, graph.began_at)),
+      convert(Trace{graph.began_at.python}),
       py::tuple(gaps));
 }
 

@@ -25,6 +25,7 @@ class C10_HIDDEN Converter {
   py::object convert(const c10::cuda::liveness::Trace& trace);
 
   const py::module types_ = py::module::import("torch.cuda.graph_liveness");
+  c10::cuda::liveness::Trace here_;
   std::map<std::pair<const void*, const void*>, py::object> stacks_;
   // So that no other stack takes the address of a key above.
   std::vector<c10::cuda::liveness::Trace> converted_;

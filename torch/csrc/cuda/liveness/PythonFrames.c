@@ -4,7 +4,7 @@
 #if PY_VERSION_HEX >= 0x03100000 || defined(Py_GIL_DISABLED)
 
 // The frame layout of a newer Python is not known, and a free-threaded one lets
-// only an attached thread read its frames. Reports then have no Python stacks.
+// only an attached thread read its frames. A free then has no Python stack.
 int THPRawFrame_next(PyThreadState* thread, THPRawFrame* cursor) {
   return 0;
 }

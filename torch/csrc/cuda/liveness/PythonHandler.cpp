@@ -2,10 +2,7 @@
 
 #include <c10/util/env.h>
 #include <c10/util/hash.h>
-#include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/cuda/liveness/Callers.h>
 #include <torch/csrc/cuda/liveness/Converter.h>
-#include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 
 #include <thread>
@@ -15,10 +12,8 @@ namespace {
 
 using c10::cuda::liveness::Action;
 
-struct Rules {
-  size_t changes = 0;
-  std::string variable;
-};
+std::atomic<size_t> rule_changes{0};
+std::atomic<const char*> rules_variable{""};
 
 int raiseAgain(void* error) {
   const std::unique_ptr<py::error_already_set> owned(
@@ -63,12 +58,10 @@ py::object callMethod(
 }
 
 PythonHandler::PythonHandler(py::object reporter)
-    : objects_(std::make_unique<Objects>()) {
-  objects_->reporter = std::move(reporter);
-}
+    : reporter_(std::make_unique<py::object>(std::move(reporter))) {}
 
 PythonHandler::~PythonHandler() {
-  destroyWithGil(std::move(objects_));
+  destroyWithGil(std::move(reporter_));
 }
 
 bool PythonHandler::report(
@@ -88,7 +81,7 @@ bool PythonHandler::report(
     }
     const py::tuple arguments = py::make_tuple(
         found, converter.convert(graph), action == Action::Raise);
-    return callMethod(objects_->reporter, "report", arguments).cast<bool>();
+    return callMethod(*reporter_, "report", arguments).cast<bool>();
   } catch (py::error_already_set& error) {
     if (action != Action::WarnAtRelease) {
       throw;
@@ -99,81 +92,26 @@ bool PythonHandler::report(
 }
 
 void rulesChanged() {
-  ++c10::cuda::liveness::Locked<Rules>()->changes;
+  ++rule_changes;
 }
 
-void watchRulesVariable(std::string name) {
-  c10::cuda::liveness::Locked<Rules>()->variable = std::move(name);
+void watchRulesVariable(const std::string& name) {
+  static const std::string& first = *new std::string(name);
+  rules_variable = first.c_str();
 }
 
 size_t PythonHandler::rulesVersion() {
-  const c10::cuda::liveness::Locked<Rules> rules;
   return c10::get_hash(
-      rules->changes,
-      c10::utils::get_env(rules->variable.c_str()).value_or(""));
+      rule_changes.load(), c10::utils::get_env(rules_variable).value_or(""));
 }
 
 void PythonHandler::warn(const c10::cuda::liveness::CoverageGap& gap) {
   const py::gil_scoped_acquire gil;
   try {
-    callMethod(
-        objects_->reporter, "warn", py::make_tuple(Converter().convert(gap)));
+    callMethod(*reporter_, "warn", py::make_tuple(Converter().convert(gap)));
   } catch (py::error_already_set& error) {
     putAside(error, "a warning about a CUDA graph");
   }
-}
-
-void PythonHandler::onNewInput() {
-  const Gil gil;
-  const py::error_scope pending_error;
-  py::object outermost;
-  for (const py::object& caller : findCallers({kModuleCall, kOptimizerStep})) {
-    if (isOptimizer(caller.ptr())) {
-      noteOwner(caller);
-    } else if (isModule(caller.ptr())) {
-      outermost = caller;
-    }
-  }
-  if (outermost) {
-    noteOwner(outermost);
-  }
-}
-
-void PythonHandler::onOp(
-    const c10::cuda::liveness::Trace& at,
-    std::optional<bool> training) {
-  if (listener) {
-    listener->onOp(at, training);
-  }
-}
-
-void PythonHandler::noteOwner(py::handle owner) {
-  objects_->owners[py::int_(idOf(owner))] = py::weakref(owner);
-}
-
-py::list PythonHandler::owners() const {
-  py::list alive;
-  for (const auto& [id, reference] : objects_->owners) {
-    if (const py::object owner = reference(); !owner.is_none()) {
-      alive.append(owner);
-    }
-  }
-  return alive;
-}
-
-std::vector<at::TensorBase> PythonHandler::findTensors(bool only_young) {
-  std::vector<at::TensorBase> tensors;
-  const py::gil_scoped_acquire gil;
-  for (const py::handle object : findInstances(THPVariableClass, only_young)) {
-    // On 2.6 the object can outlast the tensor's last reference, for as long as
-    // the thread that dropped it waits for the GIL.
-    const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>
-        weak(THPVariable_Unpack(object.ptr()).getIntrusivePtr());
-    if (auto alive = weak.lock()) {
-      tensors.emplace_back(std::move(alive));
-    }
-  }
-  return tensors;
 }
 
 } // namespace torch::cuda::liveness

@@ -1,25 +1,51 @@
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 
-#include <c10/util/flat_hash_map.h>
-#include <c10/util/hash.h>
 #include <torch/csrc/cuda/liveness/PythonFrames.h>
-
-#include <map>
-#include <memory>
-#include <tuple>
+#include <torch/csrc/profiler/combined_traceback.h>
+#include <torch/csrc/utils/pybind.h>
 
 namespace torch::cuda::liveness {
 namespace {
 
 using c10::cuda::liveness::Frame;
+using c10::cuda::liveness::PythonStack;
 
-constexpr size_t kMaxFrames = 1024;
-constexpr size_t kLineTableSample = 64;
+// Null on a thread that has never run Python. At exit, the main thread destroys
+// the frames of daemon threads under them.
+PyThreadState* pythonThread() {
+  return canUsePython() ? PyGILState_GetThisThreadState() : nullptr;
+}
 
-std::string_view rawBytes(PyObject* text) {
-  return {
-      static_cast<const char*>(PyUnicode_DATA(text)),
-      static_cast<size_t>(PyUnicode_GET_LENGTH(text)) * PyUnicode_KIND(text)};
+struct GatheredStack final : PythonStack {
+  std::shared_ptr<CapturedTraceback> traceback = CapturedTraceback::gather(
+      /*python=*/true,
+      /*script=*/false,
+      /*cpp=*/false);
+
+  std::vector<Frame> frames() const override {
+    std::vector<Frame> frames;
+    if (!canUsePython()) {
+      return frames;
+    }
+    const Gil gil;
+    const py::error_scope pending_error;
+    const SymbolizedTracebacks all = symbolize({traceback.get()});
+    for (const uint64_t index : all.tracebacks.at(0)) {
+      const unwind::Frame& frame = all.all_frames.at(index);
+      frames.push_back(
+          {frame.filename, frame.funcname, static_cast<int>(frame.lineno)});
+    }
+    return frames;
+  }
+};
+
+std::shared_ptr<const PythonStack> gather() {
+  if (pythonThread() == nullptr) {
+    return nullptr;
+  }
+  const Gil gil;
+  return PyEval_GetFrame() != nullptr ? std::make_shared<GatheredStack>()
+                                      : nullptr;
 }
 
 // PyUnicode_AsUTF8 would write to the string. Surrogates pass through.
@@ -37,95 +63,27 @@ std::string toUtf8(PyObject* text) {
   return bytes;
 }
 
-// Tells a code object from an earlier one at the same address.
-template <typename Text>
-using Fingerprint = std::tuple<int, size_t, Text, Text, Text>;
+struct CopiedStack final : PythonStack {
+  std::vector<Frame> copies;
 
-Fingerprint<std::string_view> fingerprintOf(PyCodeObject* code) {
-  PyObject* table = code->co_linetable;
-  const std::string_view lines(
-      PyBytes_AS_STRING(table), static_cast<size_t>(PyBytes_GET_SIZE(table)));
-  return {
-      code->co_firstlineno,
-      lines.size(),
-      rawBytes(code->co_name),
-      rawBytes(code->co_filename),
-      lines.substr(0, kLineTableSample)};
-}
-
-// From 3.12 on, a number that is cheaper to compare. 0 means none.
-uint32_t versionOf([[maybe_unused]] const PyCodeObject* code) {
-#if PY_VERSION_HEX >= 0x030C0000
-  return code->co_version;
-#else
-  return 0;
-#endif
-}
-
-// What is known of one offset in a code object.
-struct Position {
-  const Frame* frame = nullptr;
-  // Null if the code has a version.
-  std::unique_ptr<Fingerprint<std::string>> fingerprint;
-  uint32_t version = 0;
-
-  bool isStillOf(PyCodeObject* code) const {
-    return frame != nullptr && version == versionOf(code) &&
-        (version != 0 || *fingerprint == fingerprintOf(code));
+  std::vector<Frame> frames() const override {
+    return copies;
   }
 };
 
-// Guarded by the stack store's lock, which our caller holds.
-class Walker final : public c10::cuda::liveness::PythonWalker {
- public:
-  void walk(c10::cuda::liveness::Stack& frames) override {
-    // The exiting thread destroys the frames of daemon threads under them.
-    if (!canUsePython()) {
-      return;
-    }
-    PyThreadState* thread = PyGILState_GetThisThreadState();
-    THPRawFrame cursor{};
-    while (thread != nullptr && frames.size() < kMaxFrames &&
-           THPRawFrame_next(thread, &cursor) != 0) {
-      frames.push_back(positionAt(cursor.code, cursor.offset).frame);
-    }
+// A tensor is freed without the GIL, and under the allocator's lock. A thread's
+// own frames cannot change meanwhile, so this reads them as they lie.
+std::shared_ptr<const PythonStack> copyWithoutGil() {
+  PyThreadState* thread = pythonThread();
+  auto stack = std::make_shared<CopiedStack>();
+  THPRawFrame cursor{};
+  while (thread != nullptr && THPRawFrame_next(thread, &cursor) != 0) {
+    const int line = std::max(PyCode_Addr2Line(cursor.code, cursor.offset), 0);
+    stack->copies.push_back(
+        {toUtf8(cursor.code->co_filename), toUtf8(cursor.code->co_name), line});
   }
-
-  void keepOnly(const std::unordered_set<const void*>& frames) override {
-    positions_.clear();
-    for (auto next = frames_.begin(); next != frames_.end();) {
-      next = frames.count(&next->second) == 0 ? frames_.erase(next) : ++next;
-    }
-  }
-
- private:
-  const Position& positionAt(PyCodeObject* code, int offset) {
-    Position& known = positions_[{code, offset}];
-    if (!known.isStillOf(code)) {
-      const Frame* frame = intern(
-          {toUtf8(code->co_filename),
-           toUtf8(code->co_name),
-           std::max(PyCode_Addr2Line(code, offset), 0)});
-      const uint32_t version = versionOf(code);
-      known = {
-          frame,
-          version == 0
-              ? std::make_unique<Fingerprint<std::string>>(fingerprintOf(code))
-              : nullptr,
-          version};
-    }
-    return known;
-  }
-
-  const Frame* intern(const Frame& frame) {
-    return &frames_.try_emplace({frame.line, frame.file, frame.function}, frame)
-                .first->second;
-  }
-
-  using Key = std::tuple<const PyCodeObject*, int>;
-  ska::flat_hash_map<Key, Position, c10::hash<Key>> positions_;
-  std::map<std::tuple<int, std::string, std::string>, Frame> frames_;
-};
+  return stack->copies.empty() ? nullptr : stack;
+}
 
 } // namespace
 
@@ -137,9 +95,8 @@ bool canUsePython() {
 #endif
 }
 
-c10::cuda::liveness::PythonWalker* pythonWalker() {
-  static auto* walker = new Walker();
-  return walker;
+c10::cuda::liveness::StackSources stackSources() {
+  return {unwind::unwind, gather, copyWithoutGil};
 }
 
 } // namespace torch::cuda::liveness

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/python_headers.h>
 
-#include <c10/cuda/liveness/StackStore.h>
+#include <c10/cuda/liveness/Stacks.h>
 
 #include <memory>
 
@@ -28,8 +28,7 @@ void destroyWithGil(std::unique_ptr<Object> object) {
   }
 }
 
-// A thread's own frames cannot change while it is in the walker, so that reads
-// them without the GIL, and touches no reference count.
-c10::cuda::liveness::PythonWalker* pythonWalker();
+// Python's stacks, and PyTorch's fast unwinder for those of C++.
+c10::cuda::liveness::StackSources stackSources();
 
 } // namespace torch::cuda::liveness

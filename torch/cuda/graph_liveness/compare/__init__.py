@@ -1,19 +1,11 @@
-"""The layer that compares a graph with what the program would do now."""
+"""The layer that compares a graph with a new capture of its step."""
 
-from .._layers import events_by_kind
 from .._report import Wording, wordings
-from . import _recapture, _results  # noqa: F401
-from ._difference import KIND as _DIFFERENT_RESULT
-from ._graph_safe import assert_graph_safe
+from . import _recapture  # noqa: F401
 
-__all__ = ["assert_graph_safe"]
 
-events_by_kind[_DIFFERENT_RESULT] = "Change"
+__all__: list[str] = []
+
 wordings["different-graph"] = Wording(
     "CUDA graph has {} difference(s) from a new capture.", "Comparison"
-)
-wordings[_DIFFERENT_RESULT] = Wording(
-    "CUDA graph replay differs from the reference in {} tensor(s).",
-    "Comparison",
-    has_details=True,
 )

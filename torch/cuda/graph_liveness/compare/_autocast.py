@@ -10,6 +10,7 @@ import torch
 
 from .._native import native
 
+
 if TYPE_CHECKING:
     from .._bindings import GraphChecker
 

@@ -7,11 +7,12 @@ import gc
 import sys
 import threading
 import types
-from collections import OrderedDict, deque
+from collections import deque, OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
 
 # Stands for a variable or a slot that has no value.
 _UNSET = object()
@@ -54,7 +55,7 @@ class _Items(Holder):
         return [*dict.keys(self.target)], [*dict.values(self.target)]
 
     def put_back(self) -> None:
-        base, (keys, values) = self._base(), self.read()
+        base, keys = self._base(), self.read()[0]
         # An entry that stays in its place is never absent, as other threads may look.
         same = 0
         while same < min(len(keys), len(self.keys)) and keys[same] is self.keys[same]:

@@ -14,6 +14,7 @@ from .._text import format_list, printable
 from ._holders import attributes_of, is_container
 from ._restore import all_tensors
 
+
 if TYPE_CHECKING:
     from .._bindings import GraphChecker
 
@@ -39,11 +40,11 @@ def _place_in(holder: object, thing: object) -> str:
     return f"a {kind}"
 
 
-def _owner_of(entries: object, ours: set[int]) -> str:
+def _owner_of(entries: dict[object, object], ours: set[int]) -> str:
     """Empty unless it is the dict of a module, a class or an object."""
-    if isinstance(entries, dict) and isinstance(name := entries.get("__name__"), str):
-        if getattr(sys.modules.get(name), "__dict__", None) is entries:
-            return f"module {name}"
+    name = entries.get("__name__")
+    if isinstance(name, str) and attributes_of(sys.modules.get(name)) is entries:
+        return f"module {name}"
     for it in gc.get_referrers(entries):
         if isinstance(it, type):
             return f"class {it.__qualname__}"

@@ -6,7 +6,7 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 
@@ -14,13 +14,18 @@ from .._errors import CUDAGraphInputError
 from .._graphs import Graph, new_own_graph, tracker_of
 from .._layers import graph_method
 from .._native import native
+from ..names import owners_of
 from ._autocast import AutocastCache
 from ._leftovers import describe_leftovers
+from ._modes import modes_of_capture
 from ._restore import ProgramState
+
 
 if TYPE_CHECKING:
     from .._bindings import GraphChecker
     from .._tracker import Tracker
+
+_DEFAULT_RNG_STATES = 8
 
 
 @graph_method
@@ -28,7 +33,8 @@ def check_against(self: Graph, step: Callable[[], object]) -> None:
     r"""Raise :class:`~torch.cuda.CUDAGraphInputError` if capturing ``step()`` now would
     give a different graph.
 
-    The step's Python runs once more, but nothing is launched.
+    The step's Python runs once more, with the grad mode and autocast of the capture,
+    but nothing is launched. Tensors that it rebinds or stores are put back.
 
     Arguments:
         step (callable): runs the code that was captured.
@@ -42,9 +48,10 @@ def check_against(self: Graph, step: Callable[[], object]) -> None:
     with torch.cuda.stream(stream), torch.random.fork_rng(devices=[]):
         # A capture begins by writing to its generators, which a replay may be reading.
         torch.cuda.synchronize()
-        again = _Recapture(tracker)
+        again = _Recapture(self)
         try:
-            again.run(step)
+            with modes_of_capture(tracker):
+                again.run(step)
             tracker.checker.compare_with(again.checker)
         except BaseException as error:
             if leftovers := again.release(has_raised=not again.has_returned):
@@ -61,6 +68,13 @@ def _add_to(error: BaseException, text: str) -> None:
         vars(error).setdefault("__notes__", []).append(text)
 
 
+def _options_of(first: Any) -> dict[str, int]:
+    """From 2.16 on, a graph has room for a fixed number of generator states."""
+    if not hasattr(first, "_get_rng_state_buffers"):
+        return {}
+    return {"num_rng_states": _DEFAULT_RNG_STATES + len(first._get_rng_state_buffers())}
+
+
 def _stream_like(first: torch.cuda.Stream) -> torch.cuda.Stream:
     """Autograd may be bound to the first one, but an external one may be gone."""
     is_external = first.stream_id == first.cuda_stream
@@ -72,15 +86,18 @@ def _stream_like(first: torch.cuda.Stream) -> torch.cuda.Stream:
 class _Recapture:
     checker: GraphChecker
 
-    def __init__(self, first: Tracker) -> None:
-        self._first, self.has_returned = first, False
-        self._graph, self._pool = new_own_graph(), torch.cuda.graph_pool_handle()
+    def __init__(self, first: Graph) -> None:
+        self._first, self.has_returned = tracker_of(first), False
+        self._graph = new_own_graph(**_options_of(first))
+        self._pool = torch.cuda.graph_pool_handle()
 
     def run(self, step: Callable[[], object]) -> None:
         first = self._first.checker
-        state = ProgramState(step, *self._first.owners())
+        state = ProgramState(
+            step, *owners_of(self._first), searches_heap=first.has_backward()
+        )
         autocast = AutocastCache(first, [leaf for leaf, _ in state.gradients])
-        _begin(self._graph, self._pool, self._first, compared=True)
+        _begin(self._graph, self._pool, self._first)
         checker = native().checker_of(self._graph)
         assert checker is not None
         self.checker = checker
@@ -123,6 +140,8 @@ class _Recapture:
             text = describe_leftovers(self.checker, has_raised)
             del self.checker
         torch.cuda.empty_cache()
+        # Otherwise the pinned allocator keeps 47 KB for each pool that there has been.
+        torch._C._host_emptyCache()
         return text
 
 
@@ -132,16 +151,14 @@ def _is_about_default_stream(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(it in str(error) for it in signs)
 
 
-def _begin(
-    graph: torch.cuda.CUDAGraph, pool: Any, tracker: Tracker, compared: bool
-) -> None:
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any, tracker: Tracker) -> None:
     for generator in tracker.checker.generators():
         graph.register_generator_state(generator)
-    native().expect_recapture_of(tracker.checker if compared else None)
     try:
+        native().request_private_capture()
         graph.capture_begin(pool, capture_error_mode="relaxed")
     finally:
-        native().expect_recapture_of(None)
+        native().set_thread_request((), None)
 
 
 def _end(graph: torch.cuda.CUDAGraph, pool: Any, tracker: Tracker) -> None:
@@ -166,7 +183,7 @@ def _recover(pool: Any, tracker: Tracker) -> None:
         end(device, pool)
         torch._C._cuda_releasePool(device, pool)
     empty, its_pool = new_own_graph(), torch.cuda.graph_pool_handle()
-    _begin(empty, its_pool, tracker, compared=False)
+    _begin(empty, its_pool, tracker)
     empty.capture_end()
     native().release_with_own_workspaces(its_pool, empty.reset)
 

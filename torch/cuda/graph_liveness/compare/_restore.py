@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TypeGuard
 
 import torch
 
 from .._native import native
-from ._holders import Holder, attributes_of, is_container, take_apart
+from ._holders import attributes_of, Holder, is_container, take_apart
+
 
 _Test = Callable[[torch.Tensor], bool]
 
 
-def _is_tensor(thing: object) -> bool:
+def _is_tensor(thing: object) -> TypeGuard[torch.Tensor]:
     return issubclass(type(thing), torch.Tensor)
 
 
@@ -43,13 +45,13 @@ def _walk(
 
 def all_tensors() -> list[torch.Tensor]:
     """Those that Python has an object for, unless gc.freeze() has hidden it."""
-    return native().find_instances(torch.Tensor)
+    return [*native().all_tensors()]
 
 
 def tensors_behind(
     roots: Iterable[object], known: Container[int] = ()
 ) -> Iterator[torch.Tensor]:
-    return (it for it, _, _ in _walk(roots, known) if _is_tensor(it))  # type: ignore[misc]
+    return (it for it, _, _ in _walk(roots, known) if _is_tensor(it))
 
 
 class ProgramState:
@@ -58,13 +60,14 @@ class ProgramState:
     It keeps those objects alive, so a step that rebinds a tensor frees nothing.
     """
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, *roots: object, searches_heap: bool = True) -> None:
         # By id: each object, the one that led to it, and its holders.
         self._objects = {id(it[0]): it for it in _walk(roots)}
         reached = [it for it, _, _ in self._objects.values() if _is_tensor(it)]
-        # The search misses what gc.freeze() has hidden, and the walk what only C++ holds.
-        tensors = {id(it): it for it in all_tensors() + reached}
-        self.tensors: list[torch.Tensor] = [*tensors.values()]  # type: ignore[list-item]
+        # The search misses what gc.freeze() hides, and the walk what only C++ holds.
+        found = all_tensors() if searches_heap else []
+        tensors = {id(it): it for it in found + reached}
+        self.tensors: list[torch.Tensor] = [*tensors.values()]
         with torch._C.DisableTorchFunction():
             self.gradients = [(it, it.grad) for it in self.tensors if _is_leaf(it)]
             self._data = [
@@ -130,7 +133,7 @@ class ProgramState:
         return any(it is state for it in containers)
 
     def _holders_around(self, thing: object) -> Iterator[Holder]:
-        """An object's other attributes go with its tensors, as a cache's length does."""
+        """An object's other attributes go with its tensors, like a cache's length."""
         *_, owner = thing, *self._parents(thing)
         if id(attributes := attributes_of(owner)) in self._objects:
             yield from self._objects[id(attributes)][2]

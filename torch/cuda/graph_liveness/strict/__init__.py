@@ -7,11 +7,12 @@ from collections.abc import Callable
 from .. import _layers, _tracker
 from ._kinds import DIAGNOSES
 
+
 __all__: list[str] = []
 
 
 def _follow(tracker: _tracker.Tracker) -> Callable[[_tracker.Tracker], None] | None:
-    if not tracker.checker.is_strict():
+    if "strict" not in tracker.mode:
         return None
     from ._capture import begin  # It needs torch.nn.
 
@@ -19,4 +20,5 @@ def _follow(tracker: _tracker.Tracker) -> Callable[[_tracker.Tracker], None] | N
 
 
 _tracker.followers.append(_follow)
+_layers.mode_words.add("strict")
 _layers.events_by_kind.update({it.kind: "Change" for it in DIAGNOSES})

@@ -15,6 +15,7 @@ from ._guard import Guards, native
 from ._module_log import ModuleLog
 from ._optimizers import guard_optimizer
 
+
 # The values of Event, in CallLog.h.
 _CALL, _ASSIGN, _STEP = range(3)
 _SETTERS = "__setattr__", "add_module", "register_buffer", "register_parameter", "train"

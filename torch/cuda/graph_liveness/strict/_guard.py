@@ -15,6 +15,7 @@ from .._text import printable
 from .._weak import WeakTable
 from ._kinds import Diagnosis
 
+
 # With this layer's bindings, which GuardBindings.cpp lists.
 native: Callable[[], Any] = _native.native
 # A name, what completes it, and an input without which it no longer matters, or 0.

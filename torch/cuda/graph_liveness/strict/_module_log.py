@@ -9,6 +9,7 @@ from typing import Any
 from torch.nn import Module, ModuleDict
 
 from .._tracker import Tracker
+from ..names import named_owners
 from . import _modules as guards
 from ._guard import Guard, native, parts_of
 
@@ -18,7 +19,7 @@ class ModuleLog:
         self.log, self.assigned, self.checker = log, log.assigned, tracker.checker
         self.called = {key: reference() for key, reference in log.modules.items()}
         self.in_graph = {*self.called}
-        parts = log.find_parts([*self.called.values(), *tracker.named_owners()])
+        parts = log.find_parts([*self.called.values(), *named_owners(tracker)])
         self.children = [it for it in parts if it[1] == "_modules"]
         self.tensors = [it for it in parts if it[1] != "_modules"]
         self.names: dict[int, str] = {}

@@ -11,6 +11,7 @@ from torch.nn import Module, ModuleList, Sequential
 from . import _kinds as kinds
 from ._guard import Failure, Guard, native, parts_of
 
+
 # Where the wrappers of torch.compile() and of checkpointing keep their module.
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 _BASE_ATTRIBUTES = frozenset(vars(Module()))

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import _kinds as kinds
-from ._guard import Failure, Guard, address_in, describe, native, parts_of
+from ._guard import address_in, describe, Failure, Guard, native, parts_of
+
 
 # They choose among ways to compute the same step.
 _IMPLEMENTATION = {"capturable", "differentiable", "foreach", "fused"}

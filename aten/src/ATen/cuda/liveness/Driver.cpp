@@ -6,38 +6,19 @@
 #include <array>
 
 namespace c10::cuda::liveness {
-namespace {
 
-Driver load() {
+void* driverSymbol(const char* name) {
 #ifdef _WIN32
-  at::DynamicLibrary library("nvcuda.dll", nullptr, /*leak_handle=*/true);
+  static at::DynamicLibrary driver("nvcuda.dll", nullptr, /*leak_handle=*/true);
 #else
-  at::DynamicLibrary library("libcuda.so.1", nullptr, /*leak_handle=*/true);
+  static at::DynamicLibrary driver(
+      "libcuda.so.1", nullptr, /*leak_handle=*/true);
 #endif
-  Driver calls;
-#define AT_LIVENESS_LOAD(name, ...) \
-  calls.name##_ = reinterpret_cast<decltype(calls.name##_)>(library.sym(#name));
-  AT_LIVENESS_DRIVER_CALLS(AT_LIVENESS_LOAD)
   try {
-    AT_LIVENESS_OPTIONAL_DRIVER_CALLS(AT_LIVENESS_LOAD)
+    return driver.sym(name);
   } catch (const c10::Error&) {
-    calls.cuFuncGetParamInfo_ = nullptr;
+    return nullptr;
   }
-#undef AT_LIVENESS_LOAD
-  return calls;
-}
-
-bool isCurrent(CUcontext context) {
-  CUcontext current = nullptr;
-  return driver().cuCtxGetCurrent_(&current) == CUDA_SUCCESS &&
-      current == context;
-}
-
-} // namespace
-
-const Driver& driver() {
-  static const Driver calls = load();
-  return calls;
 }
 
 bool succeeded(CUresult result, const char* what) {
@@ -61,8 +42,15 @@ std::optional<CaptureInfo> captureInfo(CUstream stream) {
   // Without it the call fails on programmatic dependent launches.
   const CUgraphEdgeData* edges = nullptr;
   size_t count = 0;
-  const CUresult result = driver().cuStreamGetCaptureInfo_v3_(
-      stream, &status, &id, &graph, &nodes, &edges, &count);
+  const CUresult result = AT_DRIVER(
+      cuStreamGetCaptureInfo_v3,
+      stream,
+      &status,
+      &id,
+      &graph,
+      &nodes,
+      &edges,
+      &count);
   if (!succeeded(result, "the state of a stream") ||
       status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
     return std::nullopt;
@@ -70,6 +58,18 @@ std::optional<CaptureInfo> captureInfo(CUstream stream) {
   CaptureInfo info{id, graph, {}};
   info.frontier.append(nodes, nodes + count);
   return info;
+}
+
+std::vector<CUgraphNode> nodesOf(CUgraph graph) {
+  std::vector<CUgraphNode> nodes;
+  size_t count = 0;
+  const auto list = [&](CUgraphNode* room) {
+    return succeeded(
+        AT_DRIVER(cuGraphGetNodes, graph, room, &count), "a graph's nodes");
+  };
+  nodes.resize(list(nullptr) ? count : 0);
+  nodes.resize(!nodes.empty() && list(nodes.data()) ? count : 0);
+  return nodes;
 }
 
 std::optional<DriverAllocation> driverAllocationAt(Address address) {
@@ -85,8 +85,12 @@ std::optional<DriverAllocation> driverAllocationAt(Address address) {
       CU_POINTER_ATTRIBUTE_RANGE_SIZE,
       CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
   std::array<void*, 5> values{&type, &id, &start, &size, &ordinal};
-  const CUresult result = driver().cuPointerGetAttributes_(
-      attributes.size(), attributes.data(), values.data(), address);
+  const CUresult result = AT_DRIVER(
+      cuPointerGetAttributes,
+      unsigned{attributes.size()},
+      attributes.data(),
+      values.data(),
+      address);
   TORCH_CHECK(
       result == CUDA_SUCCESS,
       "cuPointerGetAttributes gave CUDA driver error ",
@@ -99,21 +103,6 @@ std::optional<DriverAllocation> driverAllocationAt(Address address) {
       : Device(
             DeviceType::CUDA, static_cast<DeviceIndex>(std::max(ordinal, -1)));
   return DriverAllocation{static_cast<Address>(start), size, id, device};
-}
-
-SideCallGuard::SideCallGuard(CUcontext context)
-    : pushed_(
-          !isCurrent(context) &&
-          driver().cuCtxPushCurrent_v2_(context) == CUDA_SUCCESS) {
-  driver().cuThreadExchangeStreamCaptureMode_(&mode_);
-}
-
-SideCallGuard::~SideCallGuard() {
-  driver().cuThreadExchangeStreamCaptureMode_(&mode_);
-  if (pushed_) {
-    CUcontext context = nullptr;
-    driver().cuCtxPopCurrent_v2_(&context);
-  }
 }
 
 } // namespace c10::cuda::liveness

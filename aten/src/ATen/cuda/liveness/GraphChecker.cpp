@@ -1,45 +1,88 @@
 #include <ATen/cuda/liveness/GraphChecker.h>
 
 #include <ATen/Context.h>
-#include <ATen/cuda/liveness/capture/Arguments.h>
-#include <ATen/cuda/liveness/capture/Capture.h>
-#include <ATen/cuda/liveness/capture/OpObserver.h>
-#include <ATen/cuda/liveness/checks/Check.h>
-#include <ATen/cuda/liveness/checks/Comparison.h>
+#include <ATen/cuda/liveness/inputs/Workspaces.h>
 #include <c10/cuda/liveness/AllocatorWatcher.h>
-#include <c10/cuda/liveness/Names.h>
-#include <c10/cuda/liveness/StackStore.h>
+#include <c10/cuda/liveness/CauseOfFree.h>
+#include <c10/cuda/liveness/Stacks.h>
 #include <c10/util/Logging.h>
-#include <torch/csrc/profiler/unwind/unwind.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
 namespace c10::cuda::liveness {
+namespace {
 
-static std::atomic<uint64_t> checked_captures{0};
-static thread_local std::optional<Mode> mode_of_recapture;
+std::atomic<uint64_t> checked_captures{0};
 
-static std::pair<std::string_view, uint64_t> keyOf(const Finding& finding) {
-  return {finding.diagnosis->kind, finding.input.id};
+// It costs a replay one flag. CauseOfFree.cpp has its diagnoses.
+class DeadInputCheck final : public Check {
+ public:
+  explicit DeadInputCheck(const CapturedGraph& graph)
+      : inputs_(graph.inputs.watched) {}
+
+  void collect(Question question, std::vector<Finding>& findings) override {
+    inputs_.appendDead(findings, /*only_new=*/question.for_replay);
+  }
+  void setDismissed(const std::set<uint64_t>& ids) override {
+    inputs_.setDismissed(ids);
+  }
+
+ private:
+  WatchList& inputs_;
+};
+
+std::vector<CheckType>& registry() {
+  static auto& types = *new std::vector<CheckType>{
+      {kDeadInput, "Deletion", "", 0, makeCheck<DeadInputCheck>}};
+  return types;
+}
+
+} // namespace
+
+bool registerCheck(CheckType type) {
+  const auto is_later = [&](auto& other) { return other.rank > type.rank; };
+  registry().insert(
+      std::find_if(registry().begin(), registry().end(), is_later), type);
+  if (!type.word.empty()) {
+    modeWords().emplace(type.word);
+  }
+  return true;
+}
+
+const std::vector<CheckType>& checkTypes() {
+  return registry();
+}
+
+Request& threadRequest() {
+  static thread_local Request request;
+  return request;
+}
+
+Mode Request::mode() const {
+  Mode mode = is_private ? Mode{Mode::Scope::All} : currentMode();
+  if (mode.scope == Mode::Scope::OnRequest) {
+    mode.scope = is_asked ? Mode::Scope::All : Mode::Scope::Off;
+  }
+  mode.words.insert(words.begin(), words.end());
+  return mode;
 }
 
 std::shared_ptr<GraphChecker> GraphChecker::create(bool requested) {
-  if (const auto mode = std::exchange(mode_of_recapture, std::nullopt)) {
-    return std::make_shared<GraphChecker>(
-        *mode, /*requested=*/false, /*is_recapture=*/true);
-  }
-  const Request request =
-      std::max(threadRequest(), requested ? Request::Check : Request::None);
-  const Mode mode = modeForCapture(request);
-  if (mode == Mode::Off) {
-    return nullptr;
-  }
-  const bool asked = request != Request::None;
+  Request request = std::exchange(threadRequest(), {});
+  const bool is_asked = request.is_asked |= requested;
+  bool warns = false;
   std::shared_ptr<GraphChecker> checker;
   try {
-    checker = std::make_shared<GraphChecker>(mode, asked);
+    Mode mode = request.mode();
+    if (mode.scope == Mode::Scope::Off) {
+      return nullptr;
+    }
+    warns = mode.warns;
+    checker =
+        std::make_shared<GraphChecker>(std::move(mode), std::move(request));
   } catch (const std::bad_alloc&) {
-    if (asked && !onlyWarns(mode)) {
+    if (is_asked && !warns) {
       throw;
     }
     // Not TORCH_WARN, which a filter can turn into an error.
@@ -50,13 +93,38 @@ std::shared_ptr<GraphChecker> GraphChecker::create(bool requested) {
   return checker;
 }
 
-GraphChecker::GraphChecker(Mode mode, bool requested, bool is_recapture)
-    : mode_(mode),
-      required_(requested && !onlyWarns(mode)),
-      is_recapture_(is_recapture),
-      number_(is_recapture ? 0 : ++checked_captures),
-      inputs_(std::make_shared<WatchList>(AllocationTable::global())) {
-  prepare();
+// It does all that can fail before the stream captures.
+GraphChecker::GraphChecker(Mode mode, Request request)
+    : mode_(std::move(mode)),
+      required_(request.is_asked && !mode_.warns),
+      number_(request.is_private ? 0 : ++checked_captures),
+      handler_(
+          request.handler ? std::move(request.handler)
+                          : std::make_shared<Handler>()),
+      inputs_(AllocationTable::global(), record_) {
+  record_->began_at = captureTrace();
+  record_->is_detailed = request.is_private || !mode_.words.empty();
+  blind_ = !coverage_->attempt("this capture at all", [&] {
+    at::globalContext().lazyInitDevice(DeviceType::CUDA);
+    losses_before_ = AllocationTable::global().losses();
+    watchCachingAllocator();
+    // The capture may clear one after its last use.
+    appendWorkspaces(workspaces_);
+    std::vector<Part> parts;
+    for (const CheckType& type : checkTypes()) {
+      if (type.word.empty() || mode_.words.count(type.word) != 0) {
+        parts.push_back({type, type.observe ? type.observe() : nullptr});
+      }
+    }
+    static const bool is_old = driverSymbol("cuFuncGetParamInfo") == nullptr;
+    if (is_old) {
+      noteGap(
+          "old-driver", "kernel parameters, which needs a CUDA 12.4 driver");
+    }
+    parts_ = std::move(parts);
+  });
+  // With an old driver the tensors of ops still count, which is worth having.
+  blind_ = blind_ || !coverage_->gaps().empty();
 }
 
 GraphChecker::~GraphChecker() {
@@ -68,11 +136,11 @@ GraphChecker::~GraphChecker() {
   }
   coverage_->attempt("a graph's last replay", [&] {
     if (capture_) {
-      stopObserving(*capture_);
+      capture_->close();
     }
     std::vector<Finding> findings;
-    for (const auto& [kind, check] : checks_) {
-      check->collectPastDamage(findings);
+    for (size_t i = 0; captured_ && i < parts_.size(); ++i) {
+      parts_[i].check->collectPastDamage(findings);
     }
     if (!findings.empty()) {
       handler_->report(std::move(findings), info(), Action::WarnAtRelease);
@@ -80,141 +148,150 @@ GraphChecker::~GraphChecker() {
   });
 }
 
-// All that can fail before the stream captures.
-void GraphChecker::prepare() {
-  setUnwinder(torch::unwind::unwind);
-  began_at_ = captureTrace();
-  prepared_ = coverage_->attempt("this capture at all", [&] {
-    at::globalContext().lazyInitDevice(DeviceType::CUDA);
-    transcript_ = std::make_shared<Transcript>(/*is_detailed=*/is_recapture_);
-    losses_before_ = AllocationTable::global().losses();
-    watchCachingAllocator();
-    // The tensors of ops still count, which is better than nothing.
-    if (driver().cuFuncGetParamInfo_ == nullptr) {
-      blind_ = true;
-      noteGap(
-          "old-driver", "kernel parameters, which needs a CUDA 12.4 driver");
-    }
-  });
-  blind_ = blind_ || !prepared_;
-}
-
 void GraphChecker::captureBegan(PoolId pool, uint64_t capture_id) {
   const std::lock_guard lock(mutex_);
-  if (prepared_ && !coverage_->attempt("this capture at all", [&] {
-        const CUDAStream stream = getCurrentCUDAStream();
-        device_ = stream.device_index();
-        pool_ = pool;
-        capture_ = std::make_shared<Capture>(
-            stream,
-            capture_id,
-            pool,
-            began_at_,
-            inputs_,
-            coverage_,
-            transcript_,
-            isStrict(mode_));
-        opened_ = capture_->collector().opened();
-        startObserving(capture_);
-      })) {
-    blind_ = true;
+  record_->pool = pool;
+  coverage_->attempt("this capture at all", [&] {
+    auto observers = handler_->observers;
+    for (const Part& part : parts_) {
+      if (part.observer) {
+        observers.push_back(part.observer);
+      }
+    }
+    if (!parts_.empty()) {
+      capture_ =
+          Capture::open(capture_id, record_, coverage_, std::move(observers));
+      device_ = capture_->origin.device_index();
+    }
+  });
+}
+
+void GraphChecker::noteLaunches() {
+  // It can be called from Python code that runs inside one of our methods.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (lock && capture_) {
+    coverage_->attempt(
+        "the place of a launch", [&] { capture_->markCurrentStream(); });
   }
 }
 
-void GraphChecker::readNewNodes() {
+void GraphChecker::readNodes() {
   const std::lock_guard lock(mutex_);
-  if (capture_) {
-    coverage_->attempt("the end of a capture", [&] { capture_->readToEnd(); });
-  }
+  coverage_->attempt("this capture's nodes", [&] {
+    if (const auto info = capture_ ? capture_->info() : std::nullopt) {
+      capture_->readNodes(info->graph);
+    }
+  });
 }
 
 void GraphChecker::captureEnded(CUgraph graph, ArrayRef<PoolId> other_pools) {
-  {
-    const std::lock_guard lock(mutex_);
-    const auto capture = std::move(capture_);
-    if (capture && !coverage_->attempt("this capture's inputs", [&] {
-          stopObserving(*capture);
-          makeChecks(*capture, graph, other_pools.vec());
-          TORCH_CHECK(
-              AllocationTable::global().losses() == losses_before_,
-              "host memory ran out, and some allocations were missed");
-          has_whole_transcript_ = !coverage_->hasErrors();
-        })) {
-      // What was gathered may include the graph's own temporaries.
-      checks_.clear();
-      inputs_->clear();
-      blind_ = true;
-    }
-    captured_ = true;
+  std::unique_lock lock(mutex_);
+  const auto capture = std::move(capture_);
+  lock.unlock();
+  const bool is_whole =
+      capture && coverage_->attempt("this capture's inputs", [&] {
+        const auto close = make_scope_exit([&] { capture->close(); });
+        if (graph != nullptr) {
+          capture->readNodes(graph);
+        }
+        capture->log.close();
+        TORCH_CHECK(capture->hasReadNodes(), "its nodes could not be read");
+        std::vector<PoolId> pools{record_->pool};
+        pools.insert(pools.end(), other_pools.begin(), other_pools.end());
+        makeChecks(*capture, pools);
+      });
+  if (AllocationTable::global().losses() != losses_before_) {
+    coverage_->ranOutOfMemory();
   }
-  // It is about to get an error that says the same.
-  if (!(required_ && blind_) && !is_recapture_) {
+  if (!is_whole || coverage_->isOutOfMemory()) {
+    // What was gathered may include the graph's own temporaries.
+    parts_.clear();
+    inputs_.watched.clear();
+    blind_ = true;
+  }
+  always_asks_ = !mode_.words.empty() || (required_ && blind_);
+  captured_ = true;
+  // Otherwise it is about to get an error that says the same.
+  if (!(required_ && blind_) && number_ != 0) {
     warnOfGaps();
   }
 }
 
-void GraphChecker::makeChecks(
-    Capture& capture,
-    CUgraph nodes,
-    std::vector<PoolId> pools) {
-  auto [unknown, births, allocations] = capture.finish(nodes);
-  pools.insert(pools.begin(), capture.pool());
+void GraphChecker::makeChecks(Capture& capture, ArrayRef<PoolId> pools) {
+  AllocationTable& table = AllocationTable::global();
   // Other graphs in this pool may read them, and that is as safe as ever.
-  for (const Allocation& allocation : allocations) {
-    graph_allocations_.push_back(
-        AllocationTable::global().mapped(allocation, capture.pool()));
+  for (const Allocation& allocation : record_->allocations) {
+    graph_allocations_.push_back(table.mapped(allocation, record_->pool));
   }
-  LiveTensors tensors(*handler_);
-  const Unowned unowned = watchOwners(std::move(unknown), tensors, *inputs_);
-  for (const PoolId& pool : pools) {
-    inputs_->dropPool(pool);
-  }
-  if (is_recapture_) {
-    return;
-  }
-  unowned.noteGaps(isStrict(mode_));
-  const CaptureRecord record = capture.takeRecord();
-  const CapturedGraph graph{
-      *inputs_,
-      isStrict(mode_) ? inputs_->inputs() : std::vector<Input>(),
-      record,
-      births,
+  appendWorkspaces(workspaces_);
+  const auto& streams = record_->streams;
+  const auto is_idle = [&](const Allocation& workspace) {
+    return std::count(streams.begin(), streams.end(), workspace.stream) == 0;
+  };
+  workspaces_.erase(
+      std::remove_if(workspaces_.begin(), workspaces_.end(), is_idle),
+      workspaces_.end());
+  const History history = inputs_.collect(pools, workspaces_);
+  capture.close();
+  const auto tensors = makeTensorFinder() ? makeTensorFinder()()
+                                          : std::make_unique<TensorFinder>();
+  Unowned unowned = watchOwners(*tensors, *record_, inputs_);
+  CapturedGraph graph{
+      *record_,
+      inputs_,
+      history,
       unowned,
-      tensors,
+      *tensors,
       *handler_,
       pools,
-      capture.device(),
-      capture.context(),
+      capture.origin,
+      number_ == 0,
       coverage_};
-  for (const CheckType* type : checkTypes()) {
+  for (Part& part : std::exchange(parts_, {})) {
+    graph.observer = part.observer.get();
     const auto add = [&] {
-      if (auto check = type->make(graph); check->isNeeded()) {
-        checks_.emplace_back(type->kind, std::move(check));
+      if (auto check = part.type.make(graph); check->isNeeded()) {
+        parts_.push_back({part.type, nullptr, std::move(check)});
       }
     };
-    if (type->make == nullptr) {
-      continue;
-    }
-    if (!type->strict_only) {
-      add();
-    } else if (isStrict(mode_)) {
-      coverage_->attempt("what a strict check needs", add);
-    }
+    // An error in a further check does not cost the graph its own.
+    part.type.word.empty()
+        ? add()
+        : void(coverage_->attempt("what a further check needs", add));
   }
+  unowned.noteGaps(inputs_);
+}
+
+Check* GraphChecker::find(std::string_view kind) const {
+  const auto is_it = [&](const Part& part) { return part.type.kind == kind; };
+  const auto found = std::find_if(parts_.begin(), parts_.end(), is_it);
+  return found != parts_.end() ? found->check.get() : nullptr;
+}
+
+bool GraphChecker::hasFailed() {
+  const std::lock_guard lock(mutex_);
+  coverage_->attempt("later captures", [&] {
+    if (capture_ && !capture_->info()) {
+      failed_ = true;
+      std::exchange(capture_, nullptr)->close();
+    }
+  });
+  return failed_;
 }
 
 // An error in one check does not keep the others from their turn. Returns
 // whether there was none.
 template <typename Visit>
 bool GraphChecker::forEachCheck(const Visit& visit) {
+  const std::lock_guard lock(mutex_);
   CUstream stream = nullptr;
-  bool complete = checks_.empty() || coverage_->attempt("a replay", [&] {
+  bool complete = parts_.empty() || coverage_->attempt("a replay", [&] {
     stream = getCurrentCUDAStream(device_).stream();
   });
-  for (const auto& entry : checks_) {
-    if (!entry.second->runsPython()) {
+  for (const Part& part : parts_) {
+    if (!part.check->runsPython()) {
       complete &= coverage_->attempt(
-          "what a check watches", [&] { visit(*entry.second, stream); });
+          "what a check watches", [&] { visit(*part.check, stream); });
     }
   }
   return complete;
@@ -224,44 +301,42 @@ bool GraphChecker::collect(bool for_replay, std::vector<Finding>& findings) {
   if (inForkedChild() || !captured_) {
     return true;
   }
-  std::unique_lock lock(mutex_);
   const bool complete = forEachCheck([&](Check& check, CUstream stream) {
     check.collect({stream, for_replay}, findings);
   });
-  lock.unlock();
-  for (const auto& [kind, check] : checks_) {
-    if (check->runsPython()) {
-      check->collect({nullptr, for_replay}, findings);
+  for (const Part& part : parts_) {
+    if (part.check->runsPython()) {
+      part.check->collect({nullptr, for_replay}, findings);
     }
   }
-  lock.lock();
-  const auto is_dismissed = [&](const Finding& finding) {
-    return for_replay && dismissed_.count(keyOf(finding)) != 0;
-  };
-  findings.erase(
-      std::remove_if(findings.begin(), findings.end(), is_dismissed),
-      findings.end());
+  if (for_replay && has_dismissals_) {
+    const std::lock_guard lock(mutex_);
+    const auto is_dismissed = [&](const Finding& finding) {
+      return dismissed_.count({finding.diagnosis->kind, finding.input.id}) != 0;
+    };
+    findings.erase(
+        std::remove_if(findings.begin(), findings.end(), is_dismissed),
+        findings.end());
+  }
   return complete;
 }
 
 void GraphChecker::decideOnReplay() {
-  if (has_dismissals_) {
-    if (const size_t rules = handler()->rulesVersion(); rules != rules_) {
-      dismiss({}, rules);
-    }
+  if (has_dismissals_ && handler_->rulesVersion() != rules_) {
+    dismiss({}, handler_->rulesVersion());
   }
   std::vector<Finding> findings;
   const bool complete = collect(/*for_replay=*/true, findings);
   if (!findings.empty()) {
-    const size_t rules = handler()->rulesVersion();
-    const Action action = onlyWarns(mode_) ? Action::Warn : Action::Raise;
-    if (handler()->report(findings, info(), action)) {
+    const size_t rules = handler_->rulesVersion();
+    if (handler_->report(
+            findings, info(), mode_.warns ? Action::Warn : Action::Raise)) {
       dismiss(findings, rules);
     }
   }
   throwIfRequestFailed();
   // An input has died, though no report of it could be made.
-  if (!complete && inputs_->hasNewDeaths() && !onlyWarns(mode_)) {
+  if (!complete && inputs_.watched.hasNewDeaths() && !mode_.warns) {
     throwUnchecked();
   }
   warnOfGaps();
@@ -273,21 +348,20 @@ void GraphChecker::dismiss(ArrayRef<Finding> findings, size_t rules) {
     dismissed_.clear();
   }
   for (const Finding& finding : findings) {
-    dismissed_.insert(keyOf(finding));
+    dismissed_.emplace(finding.diagnosis->kind, finding.input.id);
   }
   has_dismissals_ = !dismissed_.empty();
   std::map<std::string_view, std::set<uint64_t>> ids;
   for (const auto& [kind, id] : dismissed_) {
     ids[kind].insert(id);
   }
-  for (const auto& [kind, check] : checks_) {
-    check->setDismissed(ids[kind]);
+  for (const Part& part : parts_) {
+    part.check->setDismissed(ids[part.type.kind]);
   }
 }
 
 void GraphChecker::afterReplay() {
-  if (isStrict(mode_)) {
-    const std::lock_guard lock(mutex_);
+  if (always_asks_) {
     forEachCheck([](Check& check, CUstream on) { check.onLaunched(on); });
   }
 }
@@ -296,7 +370,7 @@ void GraphChecker::checkNow() {
   std::vector<Finding> findings;
   const bool complete = collect(/*for_replay=*/false, findings);
   if (!findings.empty()) {
-    handler()->report(std::move(findings), info(), Action::Raise);
+    handler_->report(std::move(findings), info(), Action::Raise);
   }
   if (blind_ || !complete) {
     throwUnchecked();
@@ -317,138 +391,36 @@ void GraphChecker::throwUnchecked() {
   TORCH_CHECK(false, "This CUDA graph's inputs cannot be checked.", reasons);
 }
 
+static CoverageGap withPlace(CoverageGap gap, const Trace& capture) {
+  gap.trace.python = gap.trace.python ? gap.trace.python : capture.python;
+  return gap;
+}
+
+void GraphChecker::noteRegrowth() {
+  if (inputs_.watched.hasUnprovenRegrowth()) {
+    coverage_->note(
+        {"regrown-storage",
+         "whether the storage that has grown into a freed input's place is "
+         "that input's own"});
+  }
+}
+
 void GraphChecker::warnOfGaps() {
   coverage_->attempt("its own gaps", [&] {
-    for (const CoverageGap& gap : coverage_->takeNewGaps()) {
-      handler()->warn(gap);
+    noteRegrowth();
+    for (CoverageGap& gap : coverage_->takeNewGaps()) {
+      handler_->warn(withPlace(std::move(gap), record_->began_at));
     }
   });
 }
 
 GraphInfo GraphChecker::info() {
-  GraphInfo info{number_, began_at_, coverage_->gaps()};
-  for (CoverageGap& gap : info.gaps) {
-    // It was met on a thread that runs no Python, such as autograd's.
-    if (gap.trace.python == nullptr) {
-      gap.trace = joinTraces(gap.trace, began_at_);
-    }
+  noteRegrowth();
+  GraphInfo info{number_, record_->began_at};
+  for (CoverageGap& gap : coverage_->gaps()) {
+    info.gaps.push_back(withPlace(std::move(gap), info.began_at));
   }
   return info;
-}
-
-bool GraphChecker::needs(const at::TensorBase& tensor) {
-  SmallVector<TensorArgument, 3> parts;
-  appendTensor(tensor, parts);
-  return std::any_of(parts.begin(), parts.end(), [&](const auto& part) {
-    return inputs_->liveInputAt(part.storage.address).has_value();
-  });
-}
-
-bool GraphChecker::madeSinceStart(const at::TensorBase& tensor) {
-  SmallVector<TensorArgument, 3> parts;
-  appendTensor(tensor, parts);
-  return std::any_of(parts.begin(), parts.end(), [&](const auto& part) {
-    const auto [block, pool] = AllocationTable::global().locate(part.data);
-    return pool != kDefaultPool && block->born > opened_;
-  });
-}
-
-bool GraphChecker::made(const at::TensorBase& tensor) {
-  SmallVector<TensorArgument, 3> parts;
-  appendTensor(tensor, parts);
-  return std::any_of(parts.begin(), parts.end(), [&](const auto& part) {
-    const auto [block, pool] = AllocationTable::global().locate(part.data);
-    return pool == pool_ && block && block->born > opened_;
-  });
-}
-
-std::vector<Allocation> GraphChecker::outputs() {
-  return AllocationTable::global().liveBlocksOf(pool_, opened_);
-}
-
-void GraphChecker::addGap(std::string_view cause, std::string what) {
-  coverage_->note({internName(cause), std::move(what), captureTrace()});
-  if (captured_) {
-    warnOfGaps();
-  }
-}
-
-bool GraphChecker::hasFailed() {
-  const std::lock_guard lock(mutex_);
-  if (capture_ && !capture_->isActive()) {
-    coverage_->attempt("later captures", [&] { stopObserving(*capture_); });
-    capture_ = nullptr;
-    failed_ = true;
-  }
-  return failed_;
-}
-
-void GraphChecker::setHandler(std::shared_ptr<Handler> handler) {
-  const std::lock_guard lock(mutex_);
-  handler_ = std::move(handler);
-  if (capture_) {
-    capture_->setHandler(handler_);
-  }
-}
-
-std::shared_ptr<Handler> GraphChecker::handler() {
-  const std::lock_guard lock(mutex_);
-  return handler_;
-}
-
-// In the same mode, so that nodes are noticed in the same order.
-void GraphChecker::expectRecaptureOf(const GraphChecker* graph) {
-  mode_of_recapture =
-      graph != nullptr ? std::optional(graph->mode_) : std::nullopt;
-}
-
-std::vector<at::Generator> GraphChecker::generators() const {
-  return has_whole_transcript_ ? transcript_->generators()
-                               : std::vector<at::Generator>();
-}
-
-size_t GraphChecker::countLaunches(std::string_view op) const {
-  if (!has_whole_transcript_) {
-    return 0;
-  }
-  const auto& launches = transcript_->launches();
-  return std::count_if(launches.begin(), launches.end(), [&](const auto& each) {
-    return each.name == op;
-  });
-}
-
-void GraphChecker::noteLaunches() {
-  coverage_->attempt("the place of a launch", [&] {
-    if (const auto info = captureInfo(getCurrentCUDAStream(device_).stream());
-        info && transcript_) {
-      for (CUgraphNode node : info->frontier) {
-        transcript_->noteLaunchOf(node);
-      }
-    }
-  });
-}
-
-void GraphChecker::compareWith(GraphChecker& recapture) {
-  for (GraphChecker* each : {this, &recapture}) {
-    if (each->blind_ || !each->has_whole_transcript_) {
-      each->throwUnchecked();
-    }
-    TORCH_CHECK(
-        each->transcript_->isOrdered(),
-        "Captures cannot be compared if several threads launch into one.");
-  }
-  std::vector<Finding> findings;
-  if (!coverage_->attempt("how a new capture differs", [&] {
-        findings = findDifferences(
-            {*transcript_, inputs(), began_at_},
-            {*recapture.transcript_, recapture.inputs(), recapture.began_at_});
-      })) {
-    throwUnchecked();
-  }
-  if (!findings.empty()) {
-    handler()->report(std::move(findings), info(), Action::Raise);
-  }
-  warnOfGaps();
 }
 
 } // namespace c10::cuda::liveness

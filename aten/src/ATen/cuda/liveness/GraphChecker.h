@@ -9,37 +9,44 @@
 //
 // 1. The AllocationTable knows who holds each address. The caching allocator's
 //    trace feeds it, and for all other memory the storage's deleter does.
-// 2. As each op of a capture begins and ends, the Capture asks the driver for
-//    the stream's new nodes, so kernels launched outside any op are seen too.
-//    The blocks that their parameters point at go on the graph's WatchList,
+// 2. During a capture, a Log notes each op's tensors and the last nodes of its
+//    stream. When the capture ends, all nodes are read from the driver into a
+//    Record, so kernels that were launched outside any op are seen too.
+// 3. The blocks that their parameters point at go on the graph's WatchList,
 //    except for those in a pool that the graph holds.
-// 3. A free raises the flag of each list that holds its block, and saves raw
-//    stacks. A replay reads that flag.
-// 4. If it is raised, the graph's Checks give their findings to its Handler.
+// 4. A free raises the flag of each list that holds its block. A replay reads
+//    that flag, and if it is raised, gives the findings to the graph's Handler.
 //
 // What the checker cannot see becomes a gap in the graph's Coverage, and so
-// does an error of its own. Neither breaks the program.
+// does an error of its own. Neither breaks the program. Further kinds of
+// finding are Checks, which their layers register.
 //
 // The free hooks run under the allocator's lock. See LeafMutex for what that
 // rules out.
 
 #ifndef USE_ROCM
 
-#include <ATen/core/Generator.h>
-#include <ATen/cuda/liveness/Handler.h>
-#include <c10/cuda/liveness/Coverage.h>
+#include <ATen/cuda/liveness/Check.h>
 #include <c10/cuda/liveness/Mode.h>
-#include <c10/cuda/liveness/WatchList.h>
-
-#include <set>
-
-struct CUgraph_st;
 
 namespace c10::cuda::liveness {
 
-class Capture;
-class Check;
-class Transcript;
+// What the program has asked for one capture.
+struct Request {
+  bool is_asked = false;
+  std::set<std::string, std::less<>> words;
+  // Null for the one that serves C++.
+  std::shared_ptr<Handler> handler;
+  // A layer makes this capture for its own use. It is recorded in detail in
+  // any mode, and has no number and no warnings.
+  bool is_private = false;
+
+  // Its scope is Off or All.
+  TORCH_CUDA_CPP_API Mode mode() const;
+};
+
+// For the thread's next capture. Python's keyword arrives here.
+TORCH_CUDA_CPP_API Request& threadRequest();
 
 // Checks one capture of a CUDAGraph, and its replays. Thread safe. Call it
 // without the GIL, since it can wait for a thread that needs the GIL.
@@ -50,16 +57,23 @@ class TORCH_CUDA_CPP_API GraphChecker {
   // captures.
   static std::shared_ptr<GraphChecker> create(bool requested);
 
-  GraphChecker(Mode mode, bool requested, bool is_recapture = false);
+  GraphChecker(Mode mode, Request request);
   C10_DISABLE_COPY_AND_ASSIGN(GraphChecker);
   ~GraphChecker();
 
   // The current stream has begun to capture.
   void captureBegan(PoolId pool, uint64_t capture_id);
   // The capture has succeeded, and the graph keeps `other_pools` alive too. A
-  // host that no longer has the graph passes null, after a last readNewNodes().
-  void captureEnded(CUgraph_st* graph, ArrayRef<PoolId> other_pools = {});
-  void readNewNodes();
+  // host that no longer has the graph passes null, after readNodes().
+  void captureEnded(CUgraph graph, ArrayRef<PoolId> other_pools = {});
+  void readNodes();
+  // The calling thread may just have launched outside any op.
+  void noteLaunches();
+  bool isCaptured() const {
+    return captured_;
+  }
+  // The capture was invalidated, or ended with no graph. If so, it is let go.
+  bool hasFailed();
 
   // Throws if the graph must not be launched.
   void beforeReplay() {
@@ -71,8 +85,7 @@ class TORCH_CUDA_CPP_API GraphChecker {
   void afterReplay();
   // While it is false, those two do nothing.
   bool needsAttention() const {
-    return isStrict(mode_) || inputs_->hasNewDeaths() || has_dismissals_ ||
-        (required_ && blind_);
+    return always_asks_ || inputs_.watched.hasNewDeaths() || has_dismissals_;
   }
 
   // Throws for any finding, even one that replays have been let past, and for a
@@ -80,99 +93,81 @@ class TORCH_CUDA_CPP_API GraphChecker {
   void checkNow();
   // Throws if the program asked for this graph to be checked, and it is not.
   void throwIfRequestFailed();
-
+  [[noreturn]] void throwUnchecked();
   // The graph could not be checked. Its gaps say why.
   bool isBlind() const {
     return blind_;
   }
+
   uint64_t number() const {
     return number_;
   }
   GraphInfo info();
-  // Whether the tensor's memory is a live input.
-  bool needs(const at::TensorBase& tensor);
-  // Whether this capture or a later one allocated it.
-  bool madeSinceStart(const at::TensorBase& tensor);
-  // Whether this capture allocated it.
-  bool made(const at::TensorBase& tensor);
-  // What this capture allocated, and the program still holds. It leaves out
-  // the memory of cudaMallocAsync, whose frees are not reported.
-  std::vector<Allocation> outputs();
-  // For a layer that meets something which it cannot see, at the caller's line.
-  void addGap(std::string_view cause, std::string what);
-  // How often the capture launched that ATen op. 0 if that is not known.
-  size_t countLaunches(std::string_view op) const;
-
-  bool isCaptured() const {
-    return captured_;
+  // A gap that is noted here is warned of at the next call of warnOfGaps().
+  Coverage& coverage() {
+    return *coverage_;
   }
-  // The capture was invalidated, or ended with no graph. If so, it is let go.
-  bool hasFailed();
-  void setHandler(std::shared_ptr<Handler> handler);
-  std::vector<Input> inputs() {
-    return inputs_->inputs();
-  }
-  std::vector<Address> addressesBornAfter(Tick time) {
-    return inputs_->addressesBornAfter(time);
+  void warnOfGaps();
+  Handler& handler() {
+    return *handler_;
   }
 
-  // While it is given a graph, the thread's next capture is one of that graph's
-  // step, made only to be compared with it.
-  static void expectRecaptureOf(const GraphChecker* graph);
-  // Those that the graph's ops were passed, which a recapture must register.
-  std::vector<at::Generator> generators() const;
-  // For a recapture: the thread may just have launched outside any op.
-  void noteLaunches();
-  // Throws if the recapture, which has ended and still lives, is another graph.
-  void compareWith(GraphChecker& recapture);
+  // Empty until it is captured.
+  std::vector<Input> listInputs() {
+    return captured_ ? inputs_.watched.inputs() : std::vector<Input>();
+  }
+  // Call these three only once it is captured.
+  Inputs& inputs() {
+    return inputs_;
+  }
+  const Record& record() const {
+    return *record_;
+  }
+  // Null if the graph has no such check.
+  Check* find(std::string_view kind) const;
 
  private:
-  void makeChecks(
-      Capture& capture,
-      CUgraph_st* nodes,
-      std::vector<PoolId> pools);
-  void prepare();
+  struct Part {
+    CheckType type;
+    std::shared_ptr<OpObserver> observer;
+    std::unique_ptr<Check> check;
+  };
+
+  void makeChecks(Capture& capture, ArrayRef<PoolId> pools);
   template <typename Visit>
   bool forEachCheck(const Visit& visit);
   bool collect(bool for_replay, std::vector<Finding>& findings);
   void decideOnReplay();
+  void noteRegrowth();
   void dismiss(ArrayRef<Finding> findings, size_t rules);
-  void warnOfGaps();
-  [[noreturn]] void throwUnchecked();
-  std::shared_ptr<Handler> handler();
 
   const Mode mode_;
   // The program asked for the check, and wants an error rather than a warning.
   const bool required_;
-  const bool is_recapture_;
   const uint64_t number_;
-  const std::shared_ptr<WatchList> inputs_;
+  const std::shared_ptr<Handler> handler_;
   const std::shared_ptr<Coverage> coverage_ = std::make_shared<Coverage>();
-  // Set before the capture begins.
-  std::shared_ptr<Transcript> transcript_;
-  Trace began_at_;
+  const std::shared_ptr<Record> record_ = std::make_shared<Record>();
   uint64_t losses_before_ = 0;
-  bool prepared_ = false;
   std::atomic<bool> blind_{false};
   std::atomic<bool> captured_{false};
+  std::atomic<bool> always_asks_{false};
   std::atomic<bool> has_dismissals_{false};
-  std::atomic<bool> has_whole_transcript_{false};
 
-  // Guards all below. It is never held while the handler reports.
+  // Guards all below while it can change, and is held while checks run. It is
+  // never held while the handler reports or warns.
   std::mutex mutex_;
-  std::shared_ptr<Handler> handler_ = std::make_shared<Handler>();
   std::shared_ptr<Capture> capture_;
   bool failed_ = false;
-  // Each with its kind.
-  std::vector<std::pair<std::string_view, std::unique_ptr<Check>>> checks_;
-  std::vector<BlockPtr> graph_allocations_;
-  // The kind and the input of each finding that the handler has let pass.
-  std::set<std::pair<std::string_view, uint64_t>> dismissed_;
-  // The version of the rules under which it did.
-  std::atomic<size_t> rules_{0};
-  PoolId pool_ = kDefaultPool;
   DeviceIndex device_ = -1;
-  Tick opened_ = 0;
+  std::vector<Allocation> workspaces_;
+  std::vector<BlockPtr> graph_allocations_;
+  Inputs inputs_;
+  std::vector<Part> parts_;
+  // The kind and the input of each finding that the handler has let pass, and
+  // the version of the rules under which it did.
+  std::set<std::pair<std::string_view, uint64_t>> dismissed_;
+  std::atomic<size_t> rules_{0};
 };
 
 } // namespace c10::cuda::liveness
@@ -192,7 +187,7 @@ class GraphChecker {
   void afterReplay() {}
   void checkNow() {}
   bool hasFailed() { return true; }
-  std::vector<Input> inputs() { return {}; }
+  std::vector<Input> listInputs() { return {}; }
   GraphInfo info() { return {}; }
   // clang-format on
 };

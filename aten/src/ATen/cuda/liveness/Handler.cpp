@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kMaxFindings = 3;
 
-struct WarnedGaps : std::set<std::pair<std::string, Stack>> {};
+struct WarnedGaps : std::set<std::pair<std::string, std::vector<void*>>> {};
 
 void printStack(std::ostream& out, const char* heading, const Trace& trace) {
   out << "  " << heading << " Traceback (C++):\n";
@@ -88,7 +88,8 @@ bool Handler::report(
 }
 
 void Handler::warn(const CoverageGap& gap) {
-  const Stack place = gap.trace.native != nullptr ? *gap.trace.native : Stack();
+  const auto place =
+      gap.trace.native ? *gap.trace.native : std::vector<void*>();
   const bool is_new = Locked<WarnedGaps>()->emplace(gap.what, place).second;
   if (is_new) {
     TORCH_WARN("The CUDA graph liveness check cannot see ", gap.what, ".");

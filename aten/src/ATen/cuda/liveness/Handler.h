@@ -1,11 +1,10 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
 #include <c10/cuda/CUDAGraphInputs.h>
 
-#include <optional>
-
 namespace c10::cuda::liveness {
+
+struct OpObserver;
 
 enum class Action : uint8_t {
   Raise,
@@ -14,8 +13,8 @@ enum class Action : uint8_t {
   WarnAtRelease,
 };
 
-// A graph's link to the program. This one serves C++. Python's adds names,
-// suppressions and the report file.
+// A graph's link to the program. This one serves C++, and the bindings have one
+// for Python.
 class TORCH_CUDA_CPP_API Handler {
  public:
   virtual ~Handler() = default;
@@ -34,16 +33,8 @@ class TORCH_CUDA_CPP_API Handler {
   // once in the process.
   virtual void warn(const CoverageGap& gap);
 
-  // The calling thread has just made the capture's first use of an input.
-  virtual void onNewInput() {}
-  // The calling thread starts an op of a strict capture, and has just taken
-  // that trace. See trainingFlagOf().
-  virtual void onOp(const Trace& /*at*/, std::optional<bool> /*training*/) {}
-  // Every tensor that the program can be shown to hold, which may be slow, or
-  // only some that it has made lately.
-  virtual std::vector<at::TensorBase> findTensors(bool /*only_young*/) {
-    return {};
-  }
+  // These hear of the capture's ops. Add them before it begins.
+  std::vector<std::shared_ptr<OpObserver>> observers;
 };
 
 } // namespace c10::cuda::liveness

@@ -1,9 +1,10 @@
 #include <torch/csrc/cuda/liveness/strict/CallLog.h>
 
-#include <c10/cuda/liveness/StackStore.h>
-#include <torch/csrc/cuda/liveness/Callers.h>
-#include <torch/csrc/cuda/liveness/Modules.h>
+#include <ATen/cuda/liveness/record/Arguments.h>
+#include <c10/cuda/liveness/Stacks.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
+#include <torch/csrc/cuda/liveness/names/Callers.h>
+#include <torch/csrc/cuda/liveness/names/Modules.h>
 #include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 
 namespace torch::cuda::liveness {
@@ -61,6 +62,39 @@ std::unique_ptr<at::ObserverContext> onRange(const at::RecordFunction& range) {
   return nullptr;
 }
 
+// What the op was told of training, if that decides what it computes.
+std::optional<bool> trainingFlagOf(
+    std::string_view op,
+    c10::ArrayRef<const c10::IValue> inputs) {
+  const auto flag_at = [&](size_t index) {
+    return index < inputs.size() && inputs[index].isBool()
+        ? std::optional(inputs[index].toBool())
+        : std::nullopt;
+  };
+  if (op == "aten::batch_norm" || op == "aten::instance_norm") {
+    const bool has_statistics = inputs.size() > 3 && inputs[3].isTensor() &&
+        inputs[3].toTensor().defined();
+    return has_statistics ? flag_at(5) : std::nullopt;
+  }
+  if (op == "aten::rrelu" || op == "aten::rrelu_") {
+    return flag_at(3);
+  }
+  const auto* rate =
+      std::find_if(inputs.begin(), inputs.end(), [](auto& input) {
+        return input.isDouble();
+      });
+  if (rate == inputs.end() || rate->toDouble() == 0) {
+    return std::nullopt;
+  }
+  // It has no flag. Its callers pass a rate of 0 instead.
+  if (op == "aten::scaled_dot_product_attention") {
+    return true;
+  }
+  const bool drops = op.find("dropout") != op.npos || op == "aten::lstm" ||
+      op == "aten::gru" || op == "aten::rnn_tanh" || op == "aten::rnn_relu";
+  return drops ? flag_at(rate - inputs.begin() + 1) : std::nullopt;
+}
+
 bool hasGradient(py::handle value) {
   return isTensor(value.ptr()) && THPVariable_Unpack(value.ptr()).is_leaf() &&
       THPVariable_Unpack(value.ptr()).grad().defined();
@@ -107,7 +141,20 @@ CallLog::~CallLog() {
   close();
 }
 
-void CallLog::onOp(const Trace& at, std::optional<bool> training) {
+void CallLog::onOp(
+    const c10::cuda::liveness::OpStart& start,
+    c10::cuda::liveness::Capture& /*capture*/) {
+  const auto* op = start.op;
+  if (op == nullptr || !op->is_captured || op->is_autograd_node ||
+      !canUsePython() || PyGILState_GetThisThreadState() == nullptr) {
+    return;
+  }
+  const std::optional<bool> training = trainingFlagOf(
+      start.type.name, c10::cuda::liveness::inputsOf(start.function));
+  if (op->is_in_aten_op && !training.has_value()) {
+    return;
+  }
+  const Trace& at = op->trace;
   if (PyThread_get_thread_ident() == thread_ && !training.has_value()) {
     const std::lock_guard lock(mutex_);
     for (const uintptr_t module : running_) {
@@ -138,7 +185,7 @@ uintptr_t CallLog::noteCallers(const Trace& at) {
       innermost = idOf(*caller);
       modules[py::int_(innermost)] = py::weakref(py::handle(*caller));
       const std::lock_guard lock(mutex_);
-      if (at.owner) {
+      if (at.python) {
         traces_.emplace(innermost, at);
       }
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ATen/record_function.h>
+#include <ATen/cuda/liveness/record/Capture.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
 
@@ -21,14 +21,16 @@ void reportCallsOf(py::handle function, uint8_t event);
 
 // What a strict capture was seen to do. Objects are known by their ids. It runs
 // none of the program's code. Create and destroy it with the GIL.
-class C10_HIDDEN CallLog : public OpListener {
+class C10_HIDDEN CallLog : public c10::cuda::liveness::OpObserver {
  public:
   // It hears of the events on the calling thread until it is closed.
   static void open(const std::shared_ptr<CallLog>& log);
   void close();
   ~CallLog() override;
 
-  void onOp(const Trace& at, std::optional<bool> training) override;
+  void onOp(
+      const c10::cuda::liveness::OpStart& start,
+      c10::cuda::liveness::Capture& capture) override;
   void onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> arguments);
   // Where that module or optimizer ran. Empty if it ran no op.
   std::optional<Trace> traceOf(uintptr_t owner);

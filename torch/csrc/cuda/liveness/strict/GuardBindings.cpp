@@ -1,6 +1,6 @@
 #include <torch/csrc/cuda/liveness/Layers.h>
-#include <torch/csrc/cuda/liveness/Modules.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
+#include <torch/csrc/cuda/liveness/names/Modules.h>
 #include <torch/csrc/cuda/liveness/strict/GuardedGraph.h>
 
 // What torch.cuda.graph_liveness.strict makes its guards with.
@@ -63,7 +63,7 @@ std::shared_ptr<GuardedGraph> openLog(PythonHandler& handler) {
     destroyWithGil(std::unique_ptr<GuardedGraph>(it));
   });
   CallLog::open(log);
-  handler.listener = log;
+  handler.observers.push_back(log);
   return log;
 }
 

@@ -1,4 +1,4 @@
-#include <ATen/cuda/liveness/checks/Check.h>
+#include <ATen/cuda/liveness/strict/Strict.h>
 #include <c10/cuda/liveness/Names.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/cuda/liveness/Layers.h>
@@ -39,13 +39,21 @@ const Diagnosis& diagnosisOf(const Texts& texts) {
 class GuardCheck final : public Check {
  public:
   explicit GuardCheck(const CapturedGraph& graph)
-      : inputs_(graph.watched),
+      : inputs_(graph.inputs.watched),
         coverage_(graph.coverage),
         began_at_(graph.record.began_at) {
-    if (auto* handler = dynamic_cast<PythonHandler*>(&graph.handler)) {
-      graph_ = std::dynamic_pointer_cast<GuardedGraph>(handler->listener);
-      TORCH_CHECK(graph_ && !graph_->has_lost_events, "calls were missed");
-      graph_->used = graph.usedAddresses();
+    for (const auto& observer : graph.handler.observers) {
+      graph_ =
+          graph_ ? graph_ : std::dynamic_pointer_cast<GuardedGraph>(observer);
+    }
+    if (graph_) {
+      TORCH_CHECK(!graph_->has_lost_events, "calls were missed");
+      for (const Input& input : inputs_.inputs()) {
+        for (size_t i = 0; input.alive && i < input.uses.size(); ++i) {
+          graph_->used.push_back(input.uses[i].address);
+        }
+      }
+      std::sort(graph_->used.begin(), graph_->used.end());
     }
   }
 
@@ -140,15 +148,8 @@ class GuardCheck final : public Check {
 };
 
 // The other kinds of guard are defined in Python.
-const CheckType kGuardCheck{
-    kRebound.kind,
-    "Rebinding",
-    /*strict_only=*/true,
-    makeCheck<GuardCheck>};
-
-const Layer kGuardLayer([](py::module&) { // NOLINT(*-throwing-*)
-  checkTypes().push_back(&kGuardCheck);
-});
+const bool kGuardCheck = registerCheck(
+    {kRebound.kind, "Rebinding", kStrict, 120, makeCheck<GuardCheck>});
 
 } // namespace
 } // namespace torch::cuda::liveness

@@ -1,9 +1,7 @@
-#include <ATen/cuda/liveness/Spellings.h>
-#include <ATen/cuda/liveness/checks/Check.h>
+#include <ATen/cuda/liveness/strict/Strict.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/cuda/liveness/Layers.h>
-#include <torch/csrc/cuda/liveness/Modules.h>
+#include <torch/csrc/cuda/liveness/names/Modules.h>
 
 namespace c10::cuda::liveness {
 namespace {
@@ -16,6 +14,9 @@ constexpr Diagnosis kOverwrittenGradient{
     "Autograd kept the graph's buffer as .grad. Set the gradients to None "
     "between steps. To accumulate them, give each parameter a .grad of its own "
     "first, as in p.grad = torch.zeros_like(p)."};
+
+// The autograd node that replays the backward graph of make_graphed_callables.
+constexpr std::string_view kGraphedBackward = "GraphedBackward";
 
 // autograd.grad() takes a leaf's gradient, and does not run its node.
 bool willRun(torch::autograd::Node* node) {
@@ -32,13 +33,10 @@ bool willRun(torch::autograd::Node* node) {
 class OverwrittenGradientCheck final : public Check {
  public:
   explicit OverwrittenGradientCheck(const CapturedGraph& graph) {
-    const auto& steps = graph.record.steps;
-    has_backward_ = std::any_of(steps.begin(), steps.end(), [](auto& step) {
-      return step.op.in_backward;
-    });
-    for (size_t i = 0; has_backward_ && i < graph.pool_births.size(); ++i) {
-      if (graph.pool_births[i]->died == 0) {
-        outputs_.insert(graph.pool_births[i]);
+    has_backward_ = graph.record.has_backward;
+    for (const BlockPtr& block : poolBirths(graph)) {
+      if (has_backward_ && block->died == 0) {
+        outputs_.insert(block);
       }
     }
     capture_.trace = graph.record.began_at;
@@ -53,8 +51,7 @@ class OverwrittenGradientCheck final : public Check {
   void collect(Question question, std::vector<Finding>& findings) override {
     const auto node = torch::autograd::get_current_node();
     // Other functions may use such a .grad on purpose, and return None.
-    if (!question.for_replay || !node ||
-        node->name() != spelling::kGraphedBackward) {
+    if (!question.for_replay || !node || node->name() != kGraphedBackward) {
       return;
     }
     for (const torch::autograd::Edge& edge : node->next_edges()) {
@@ -81,16 +78,12 @@ class OverwrittenGradientCheck final : public Check {
   Use capture_;
 };
 
-const CheckType kOverwrittenGradientCheck{
-    kOverwrittenGradient.kind,
-    "Change",
-    /*strict_only=*/true,
-    makeCheck<OverwrittenGradientCheck>};
-
-// NOLINTNEXTLINE(*-throwing-*)
-const torch::cuda::liveness::Layer kGradientLayer([](py::module& /*unused*/) {
-  checkTypes().push_back(&kOverwrittenGradientCheck);
-});
+const bool kOverwrittenGradientCheck = registerCheck(
+    {kOverwrittenGradient.kind,
+     "Change",
+     kStrict,
+     130,
+     makeCheck<OverwrittenGradientCheck>});
 
 } // namespace
 } // namespace c10::cuda::liveness

@@ -1,7 +1,7 @@
 #include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 
 #include <c10/core/DynamicCast.h>
-#include <torch/csrc/cuda/liveness/Modules.h>
+#include <torch/csrc/cuda/liveness/names/Modules.h>
 #include <torch/csrc/utils/pythoncapi_compat.h>
 
 namespace torch::cuda::liveness {

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/cuda/liveness/GraphChecker.h>
+
+// What check_against() needs of a capture.
+namespace c10::cuda::liveness {
+
+// The grad mode, the inference mode, and the dtype of CUDA's autocast, which is
+// Undefined while that is off.
+using OpModes = std::tuple<bool, bool, ScalarType>;
+
+// Those under which the capturing thread began its outermost ops.
+TORCH_CUDA_CPP_API std::set<OpModes> modesOf(GraphChecker& graph);
+
+// Throws if the new capture, which is private and still has its memory, is
+// another graph.
+TORCH_CUDA_CPP_API void compare(GraphChecker& graph, GraphChecker& again);
+
+// Runs `release`, which destroys a graph that was captured on `stream`. The
+// cuBLAS workspaces in its pool go with it, and all others stay.
+TORCH_CUDA_CPP_API void releaseWithOwnWorkspaces(
+    PoolId pool,
+    const void* stream,
+    function_ref<void()> release);
+
+} // namespace c10::cuda::liveness

@@ -1,0 +1,144 @@
+#include <torch/csrc/cuda/liveness/names/Modules.h>
+
+#include <c10/util/flat_hash_map.h>
+
+namespace torch::cuda::liveness {
+namespace {
+
+PyTypeObject* module_class = nullptr;
+PyTypeObject* optimizer_class = nullptr;
+
+bool isInstance(PyObject* object, PyTypeObject* type) {
+  return object != nullptr && type != nullptr &&
+      PyObject_TypeCheck(object, type);
+}
+
+// Visits the parameters, gradients and buffers of a module and its submodules,
+// each module once.
+class TensorWalker {
+ public:
+  // The keys that lead from the first module to the tensor.
+  using Path = c10::ArrayRef<py::handle>;
+  using Visit = c10::function_ref<void(const at::Tensor&, Path)>;
+
+  explicit TensorWalker(Visit visit) : visit_(visit) {}
+
+  void walk(py::handle module) {
+    if (!isModule(module.ptr()) || !visited_.insert(module.ptr()).second) {
+      return;
+    }
+    const Registries& in = Registries::get();
+    for (const py::handle registry : {in.parameters, in.buffers, in.modules}) {
+      forEachItem(module, registry, [&](py::handle key, py::handle value) {
+        path_.push_back(key);
+        if (registry.is(in.modules)) {
+          walk(value);
+        } else if (isTensor(value.ptr())) {
+          visitTensor(THPVariable_Unpack(value.ptr()));
+        }
+        path_.pop_back();
+      });
+    }
+  }
+
+ private:
+  void visitTensor(const at::Tensor& tensor) {
+    static PyObject* const grad = PyUnicode_InternFromString("grad");
+    visit_(tensor, path_);
+    if (tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined()) {
+      path_.emplace_back(grad);
+      visit_(tensor.grad(), path_);
+      path_.pop_back();
+    }
+  }
+
+  Visit visit_;
+  std::vector<py::handle> path_;
+  ska::flat_hash_set<PyObject*> visited_;
+};
+
+bool isWrapper(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+void appendPath(TensorWalker::Path path, std::string& text) {
+  for (const py::handle& key : path) {
+    const char* part = PyUnicode_AsUTF8(key.ptr());
+    if (part == nullptr) {
+      PyErr_Clear();
+    }
+    text.append(&key == path.begin() ? "" : ".").append(part ? part : "?");
+  }
+}
+
+} // namespace
+
+void setOwnerClasses(py::handle module, py::handle optimizer) {
+  module_class = reinterpret_cast<PyTypeObject*>(module.inc_ref().ptr());
+  optimizer_class = reinterpret_cast<PyTypeObject*>(optimizer.inc_ref().ptr());
+}
+
+bool isModule(PyObject* object) {
+  return isInstance(object, module_class);
+}
+
+bool isOptimizer(PyObject* object) {
+  return isInstance(object, optimizer_class);
+}
+
+const Registries& Registries::get() {
+  static const Registries registries{
+      PyUnicode_InternFromString("_parameters"),
+      PyUnicode_InternFromString("_buffers"),
+      PyUnicode_InternFromString("_modules"),
+      PyUnicode_InternFromString("__dict__")};
+  return registries;
+}
+
+void forEachItem(py::handle mapping, VisitItem visit) {
+  if (!mapping || mapping.is_none()) {
+    return;
+  }
+#ifndef Py_GIL_DISABLED
+  if (PyDict_Check(mapping.ptr())) {
+    for (const auto& item : py::reinterpret_borrow<py::dict>(mapping)) {
+      visit(
+          py::reinterpret_borrow<py::object>(item.first),
+          py::reinterpret_borrow<py::object>(item.second));
+    }
+    return;
+  }
+#endif
+  // A ScriptModule's registries are no dicts. With no GIL, any dict can change.
+  for (const py::handle item : py::list(mapping.attr("items")())) {
+    visit(py::object(item[py::int_(0)]), py::object(item[py::int_(1)]));
+  }
+}
+
+void forEachItem(py::handle module, py::handle registry, VisitItem visit) {
+  const auto mapping = py::reinterpret_steal<py::object>(
+      PyObject_GenericGetAttr(module.ptr(), registry.ptr()));
+  if (!mapping) {
+    PyErr_Clear();
+  }
+  forEachItem(mapping, visit);
+}
+
+std::pair<py::dict, py::list> namesByAddress(py::handle module) {
+  py::dict names;
+  py::list wrappers;
+  const auto add = [&](const at::Tensor& tensor, TensorWalker::Path path) {
+    std::string name;
+    appendPath(path, name);
+    if (const Address address = dataAddress(tensor)) {
+      PyDict_SetDefault(
+          names.ptr(), py::int_(address).ptr(), py::str(name).ptr());
+    } else if (isWrapper(tensor)) {
+      wrappers.append(py::make_tuple(tensor, name));
+    }
+  };
+  TensorWalker(add).walk(module);
+  return {names, wrappers};
+}
+
+} // namespace torch::cuda::liveness
