@@ -71,8 +71,10 @@ link() {
 }
 
 cd "$tree"
-export GIT_CONFIG_GLOBAL=/dev/null GIT_{AUTHOR,COMMITTER}_{NAME=compile_patched,EMAIL=none@invalid}
-git init -q
+unset "${!GIT_@}"
+export GIT_CONFIG_GLOBAL=/dev/null GIT_{CONFIG,ATTR}_NOSYSTEM=1 GIT_{AUTHOR,COMMITTER}_{NAME=compile_patched,EMAIL=none@invalid}
+git() { HOME=/dev/null XDG_CONFIG_HOME=/dev/null command git "$@"; }
+git init -q --template=
 sed -n 's,^--- a/,,p' "$work"/commits/*.patch | git add --force --pathspec-from-file=-
 git commit -qm Base
 for mail in "$work"/commits/*.patch; do

@@ -8,11 +8,12 @@ import unittest
 from pathlib import Path
 
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 MODULE = Path(__file__).resolve().parents[2] / "cmake/GraphLiveness.cmake"
 SOURCES = {

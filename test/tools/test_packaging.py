@@ -14,17 +14,19 @@ from pathlib import Path
 from unittest import mock
 
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 REPO = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(REPO / "tools"), str(REPO / "cmake")]
 
 import find_torch  # noqa: E402
 import pin_wheel  # noqa: E402
+
 
 # Without the settings that would name an index, a folder of wheels or an environment.
 ENV = {

@@ -16,16 +16,18 @@ from pathlib import Path
 from unittest import mock
 
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 TOOLS = Path(__file__).resolve().parents[2] / "tools"
 sys.path.insert(0, str(TOOLS))
 
 from patch_series.__main__ import main  # noqa: E402
+
 
 CPP, HEADER, PY = (
     "aten/src/ATen/Graph.cpp",

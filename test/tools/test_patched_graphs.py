@@ -13,22 +13,24 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-import torch
 from graph_liveness_utils import (
-    LivenessTestCase,
     free,
+    LivenessTestCase,
     mode,
     needs_cuda,
     rand,
     side_stream,
 )
+
+import torch
 from torch.cuda.graph_liveness import _mode
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 REPO = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(REPO / "tools"))
@@ -36,6 +38,7 @@ sys.path.insert(0, str(REPO / "tools"))
 from patch_series import series, workbench  # noqa: E402
 from patch_series.tree import Tree  # noqa: E402
 from patch_series.wheel import Wheel  # noqa: E402
+
 
 GRAPHS = "torch/cuda/graphs.py"
 

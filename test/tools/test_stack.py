@@ -11,19 +11,24 @@ import sys
 from pathlib import Path
 
 from torch.testing._internal.common_utils import (
-    TestCase,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
+
 
 REPO = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(REPO / "tools"))
 
 from patch_series import series  # noqa: E402
 
+
 # PyTorch's CI refuses a pull request that adds and removes more.
 MOST_LINES = 2000
+LAYER = re.compile(
+    "/(names|owners|strict|compare|results|tools)/|pytest_plugin|__main__"
+)
 each_base = parametrize(
     "base", series.bases(REPO), name_fn=lambda base: base.replace(".", "_")
 )
@@ -34,6 +39,10 @@ def steps_of(base):
     return series.load(REPO, base)
 
 
+def chosen(base, name):
+    return series.with_needs(steps_of(base), [name])
+
+
 def size(step):
     hunks = b"".join(step.patch.diffs.values())
     changed = len(re.findall(rb"(?m)^(?!--- a/|\+\+\+ b/)[-+]", hunks))
@@ -41,24 +50,30 @@ def size(step):
 
 
 def imports(node):
-    """The modules that running the code can import, as (is relative, name)."""
+    """The modules that running the code can import, as (level, dotted name)."""
     if isinstance(node, ast.Import):
-        yield from ((False, alias.name) for alias in node.names)
+        yield from ((0, alias.name) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         names = [node.module] if node.module else [each.name for each in node.names]
-        yield from ((node.level > 0, name) for name in names)
+        yield from ((node.level, name) for name in names)
     elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
         for child in ast.iter_child_nodes(node):
             yield from imports(child)
 
 
+@functools.cache
 def needs(file):
     """The files of this repository that one includes or imports."""
     if file.suffix == ".py":
         wanted = [
-            folder / f"{name}.py"
-            for relative, name in imports(ast.parse(file.read_text()))
-            for folder in [file.parent] + [REPO / "test"] * (not relative)
+            folder / (name.replace(".", "/") + end)
+            for level, name in imports(ast.parse(file.read_text()))
+            for folder in (
+                [file.parents[level - 1]]
+                if level
+                else [file.parent, REPO / "test", REPO]
+            )
+            for end in (".py", "/__init__.py")
         ]
     else:
         wanted = [
@@ -99,19 +114,49 @@ class TestStack(TestCase):
         self.assertEqual(sorted(sources - added), [])
 
     @each_base
-    def test_guard_and_checker_take_under_ten_commits(self, base):
-        names = [s.name for s in steps_of(base) if not s.name.startswith("backport-")]
-        self.assertEqual(names[0], "zero-tensor-copy")
-        self.assertLess(names.index("cudagraph-hooks") + 1, 10)
+    def test_the_guard_comes_first_and_then_the_core(self, base):
+        steps = [s for s in steps_of(base) if not s.name.startswith("backport-")]
+        self.assertEqual(steps[0].name, "zero-tensor-copy")
+        in_core = ["core" in step.groups for step in steps[1:]]
+        self.assertEqual(in_core, sorted(in_core, reverse=True))
+        self.assertLess([s.name for s in steps].index("python-api"), 8)
 
     @each_base
-    def test_only_takes_the_released_names(self, base):
-        steps = [s for s in steps_of(base) if not s.name.startswith("backport-")]
-        names = "zero-tensor-copy", "liveness-tracker", "cudagraph-hooks", "python-api"
-        self.assertEqual(series.features(steps), list(names))
-        for name in names[1:]:
-            chosen = series.features(series.with_needs(steps, [name]))
-            self.assertEqual(chosen, list(names[1 : names.index(name) + 1]))
+    def test_the_core_has_no_file_of_a_layer(self, base):
+        core = [path for step in chosen(base, "core") for path in step.adds]
+        self.assertIn("torch/cuda/graph_liveness/_hooks.py", core)
+        self.assertEqual([*filter(LAYER.search, core)], [])
+
+    @each_base
+    def test_each_choice_has_all_that_it_needs(self, base):
+        for name in series.features(steps_of(base)) + series.groups(steps_of(base)):
+            files = {it for step in chosen(base, name) for it in step.adds.values()}
+            self.assertEqual(
+                {need for it in files for need in needs(it)} - files, set(), name
+            )
+
+    @each_base
+    def test_the_released_names_keep_their_meaning(self, base):
+        def paths(name):
+            steps = chosen(base, name)
+            return {path for step in steps for path in (*step.adds, *step.patch.diffs)}
+
+        graph, strict = (
+            "aten/src/ATen/cuda/CUDAGraph.cpp",
+            "aten/src/ATen/cuda/liveness/strict/Strict.h",
+        )
+        tracker, hooks, api = map(
+            paths, ("liveness-tracker", "cudagraph-hooks", "python-api")
+        )
+        self.assertEqual(
+            (strict in tracker, graph in tracker, graph in hooks), (True, False, True)
+        )
+        self.assertLess(tracker, hooks)
+        self.assertEqual([it for it in hooks if it.startswith("torch/c")], [])
+        everything = {
+            path for step in steps_of(base) for path in (*step.adds, *step.patch.diffs)
+        }
+        self.assertEqual(everything - api, paths("zero-tensor-copy"))
 
 
 if __name__ == "__main__":
