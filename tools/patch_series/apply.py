@@ -12,8 +12,9 @@ from . import record, series, transaction, workbench
 from .errors import Conflict, SeriesError
 from .record import Record
 from .series import Step
-from .tree import Tree, is_executable
+from .tree import is_executable, Tree
 from .workbench import Reader
+
 
 # The content that each file should have, or None if it should go.
 _Files = dict[str, bytes | None]

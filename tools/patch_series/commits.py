@@ -10,7 +10,7 @@ from .errors import Ambiguous, Conflict, SeriesError
 from .git import Git
 from .record import Record
 from .series import Step
-from .tree import Tree, is_executable
+from .tree import is_executable, Tree
 from .wheel import Wheel
 from .workbench import Workbench
 

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from .errors import Conflict
 
+
 # A string is known to end only where a comma or a bracket follows it.
 _STRING = re.compile(r'"([^"\\]+)"([,)])?')
 _ASSERT = re.compile(r"\s*TORCH_INTERNAL_ASSERT\(([^,]+)\);")

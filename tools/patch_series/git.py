@@ -14,6 +14,7 @@ from pathlib import Path
 from .errors import SeriesError
 from .tree import is_executable
 
+
 # What git keeps in its folder while a command waits for the user.
 _UNFINISHED = {
     "rebase-merge": "a rebase",

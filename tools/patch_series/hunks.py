@@ -2,6 +2,7 @@
 
 import re
 
+
 _HUNK = re.compile(rb"(?m)^@@ -(\d+)\S* \+(\d+).*\n((?:[-+ \\].*\n|\n)*)")
 
 

@@ -8,6 +8,7 @@ from .errors import SeriesError
 from .git import scratch
 from .tree import has_crlf, require_relative
 
+
 _TRAILER = re.compile(
     r"^(Forwarded|Drop-when|Adds|Needs|Part-of):(.*(?:\n[ \t].*)*)\n?", re.MULTILINE
 )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from .errors import Conflict, SeriesError
 from .git import scratch
-from .tree import Tree, require_relative
+from .tree import require_relative, Tree
+
 
 FOLDER = ".graph-liveness"
 FILE = f"{FOLDER}/applied.json"

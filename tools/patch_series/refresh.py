@@ -9,7 +9,8 @@ from . import hunks, patch, series, transaction, workbench
 from .errors import SeriesError
 from .git import Git
 from .patch import Patch
-from .tree import Tree, is_executable
+from .tree import is_executable, Tree
+
 
 _SEARCH_DEPTH = 200
 _DEFAULT_CONTEXT = 3

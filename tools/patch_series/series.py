@@ -10,6 +10,7 @@ from . import patch
 from .errors import SeriesError
 from .patch import Patch
 
+
 # The add-on's twin of the graphs.py hunks shares its path with a file of PyTorch.
 _NEVER_ADDED = re.compile(
     r"^torch/cuda/graphs\.py$|(^|/)(\.|__pycache__/)|(\.pyc|\.orig|\.rej|~)$"

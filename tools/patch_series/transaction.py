@@ -4,7 +4,7 @@ import os
 import shutil
 import signal
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, ExitStack
 from pathlib import Path
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .errors import SeriesError
 
+
 # The library into which a source file is compiled, by the start of its path.
 _LIBRARIES = {
     "aten/src/ATen/cuda/": "torch_cuda",

@@ -9,6 +9,7 @@ from .git import Git, scratch
 from .series import Step
 from .tree import has_crlf, is_executable
 
+
 # Gives the content at a path of a tree, or None if there is no such file.
 Reader = Callable[[str], bytes | None]
 
