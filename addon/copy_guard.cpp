@@ -16,7 +16,6 @@ class QuietOverride final : c10::WarningHandler {
 };
 
 // It lasts while the registrations below are initialized.
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 std::optional<QuietOverride> quiet(std::in_place);
 
 } // namespace

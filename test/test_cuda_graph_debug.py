@@ -15,6 +15,7 @@ from graph_liveness_utils import (
     LivenessTestCase,
     needs,
     needs_cuda,
+    needs_layer,
     rand,
     this_line,
 )
@@ -57,6 +58,7 @@ class TestDeadInputs(LivenessTestCase):
         self.assertReplays(graph)
         self.assertInputs(graph, [x])
 
+    @needs_layer("names")
     def test_deleted_weight_is_named(self):
         model, x = (
             nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).cuda(),
@@ -306,6 +308,7 @@ class TestInterface(LivenessTestCase):
             finding = self.assertDead(graph)
         self.assertEqual((finding.pid, finding.rank), (os.getpid(), 5))
 
+    @needs_layer("names")
     def test_optimizer_names(self):
         model = nn.Linear(8, 8).cuda()
         optimizer = torch.optim.Adam(model.parameters(), capturable=True)
@@ -328,6 +331,7 @@ class TestInterface(LivenessTestCase):
             TypeError, "Module or an Optimizer", graph.external_inputs, "model"
         )
 
+    @needs_layer("names")
     def test_names_follow_a_replaced_weight(self):
         model, x = nn.Linear(8, 8).cuda().requires_grad_(False), rand(8)
         for _ in range(3):
@@ -341,6 +345,7 @@ class TestInterface(LivenessTestCase):
                     {"weight", "bias"},
                 )
 
+    @needs_layer("names")
     def test_registered_names(self):
         model = nn.Linear(8, 8).cuda()
         torch.cuda.graph_liveness.name_tensors(model)

@@ -67,7 +67,7 @@ std::shared_ptr<GuardedGraph> openLog(PythonHandler& handler) {
   return log;
 }
 
-const Layer kGuardBindings([](py::module& module) { // NOLINT(*-throwing-*)
+const Layer kGuardBindings([](py::module& module) {
   using Log = GuardedGraph;
   py::class_<Log, std::shared_ptr<Log>>(module, "Log", py::module_local())
       .def_readonly("modules", &Log::modules)

@@ -99,7 +99,7 @@ std::string changeText(
     return size == sizeof(int32_t) ? int64_t{static_cast<int32_t>(bits)}
                                    : static_cast<int64_t>(bits);
   };
-  const std::string as_reals =
+  std::string as_reals =
       "was " + numberText(real(then)) + " and is now " + numberText(real(now));
   if (type == ParameterType::Real) {
     return as_reals;

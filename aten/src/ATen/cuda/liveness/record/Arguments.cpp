@@ -146,8 +146,8 @@ Operand describeOperand(const TensorImpl& part, Record& record) {
   if (operand.device.is_cpu() && part.numel() <= kMostContents &&
       part.is_contiguous() && operand.holds(operand.data + size - 1)) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    operand.contents =
-        record.addBytes(reinterpret_cast<void*>(operand.data), size);
+    const auto* first = reinterpret_cast<void*>(operand.data);
+    operand.contents = record.addBytes(first, size);
   }
   return operand;
 }

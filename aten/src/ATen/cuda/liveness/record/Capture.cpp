@@ -240,7 +240,7 @@ Capture::Capture(uint64_t id, std::shared_ptr<Record> record)
 
 std::shared_ptr<Capture> Capture::open(
     uint64_t id,
-    std::shared_ptr<Record> record,
+    const std::shared_ptr<Record>& record,
     std::shared_ptr<Coverage> coverage,
     std::vector<std::shared_ptr<OpObserver>> observers) {
   auto capture = std::make_shared<Capture>(id, record);

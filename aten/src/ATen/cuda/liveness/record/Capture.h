@@ -33,7 +33,7 @@ class TORCH_CUDA_CPP_API Capture {
   // The current stream has begun to capture.
   static std::shared_ptr<Capture> open(
       uint64_t id,
-      std::shared_ptr<Record> record,
+      const std::shared_ptr<Record>& record,
       std::shared_ptr<Coverage> coverage,
       std::vector<std::shared_ptr<OpObserver>> observers);
 

@@ -39,10 +39,9 @@ std::vector<CUgraphNode> nodesInPictureOf(CUgraph graph) {
   for (std::string line; std::getline(picture, line);) {
     const size_t at = line.find("0x", line.find(spelling::kNodeHandle));
     if (at != line.npos) {
+      const Address handle = std::stoull(line.substr(at), nullptr, 16);
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      nodes.push_back(
-          reinterpret_cast<CUgraphNode>(
-              std::stoull(line.substr(at), nullptr, 16)));
+      nodes.push_back(reinterpret_cast<CUgraphNode>(handle));
     }
   }
   return nodes;

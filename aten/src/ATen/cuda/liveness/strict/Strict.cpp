@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <list>
 
 struct CUgreenCtx_st;
 
@@ -41,7 +42,7 @@ bool isBornHere(const Record& record, const BlockPtr& block) {
 }
 
 BlockPtr blockOf(const CapturedGraph& graph, const Operand& tensor, Tick time) {
-  const BlockPtr live = AllocationTable::global().locate(tensor.data);
+  BlockPtr live = AllocationTable::global().locate(tensor.data);
   if (live && live->memory != MemoryKind::Segment && live->born <= time) {
     return live;
   }
@@ -64,7 +65,7 @@ const Op* autogradNodeOf(const Record& record, Index op) {
 
 std::vector<NodeUse> usesOfTemporaries(const CapturedGraph& graph) {
   const Record& record = graph.record;
-  std::vector<NodeUse> uses;
+  std::list<NodeUse> uses;
   for (Index i = 0; i < graph.inputs.accesses.size(); ++i) {
     const Access& access = graph.inputs.accesses[i];
     const Evidence evidence = access.evidence;
@@ -101,10 +102,8 @@ std::vector<NodeUse> usesOfTemporaries(const CapturedGraph& graph) {
       }
     }
   }
-  std::stable_sort(uses.begin(), uses.end(), [](auto& left, auto& right) {
-    return left.node < right.node;
-  });
-  return uses;
+  uses.sort([](auto& left, auto& right) { return left.node < right.node; });
+  return {uses.begin(), uses.end()};
 }
 
 // By their schemas these write a tensor, but not its memory.
