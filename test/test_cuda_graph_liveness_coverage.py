@@ -23,6 +23,7 @@ from graph_liveness_utils import (
     needs,
     needs_cuda,
     needs_cupy,
+    needs_layer,
     python_calls_of_checker,
     rand,
     side_stream,
@@ -256,6 +257,7 @@ class TestTheProgramGoesOn(LivenessTestCase):
         capture(x.neg_, graph=delegate, check_input_liveness=False)
         self.assertRaisesRegex(RuntimeError, "no checked", delegate.check_inputs)
 
+    @needs_layer("names")
     def test_an_error_while_naming_loses_only_the_names(self):
         layer, x = torch.nn.Linear(8, 8).cuda(), rand(8, 8)
         with (

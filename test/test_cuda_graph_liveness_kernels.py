@@ -10,11 +10,13 @@ from graph_liveness_utils import (
     capture,
     checked,
     free,
+    has_layer,
     LivenessTestCase,
     needs,
     needs_cached_workspaces,
     needs_cuda,
     needs_cupy,
+    needs_layer,
     needs_library,
     needs_observed_custom_ops,
     rand,
@@ -126,6 +128,15 @@ class TestKernelsOutsideOps(LivenessTestCase):
         free(x)
         self.assertRaises(torch.cuda.CUDAGraphInputError, step, y)
 
+    @unittest.skipIf(has_layer("names"), "that layer finds the owner")
+    def test_pinned_memory_that_no_op_saw_is_a_gap_in_the_core(self):
+        from graph_liveness_kernels import negate
+
+        x, y = torch.ones(64).pin_memory(), rand(64)
+        graph, _ = capture(lambda: negate[(1,)](x, y, 64))
+        self.assertEqual([it.cause for it in graph.coverage_gaps()], ["unowned-memory"])
+
+    @needs_layer("names")
     def test_pinned_memory_that_no_op_saw(self):
         x, y = torch.ones(64, pin_memory=True), rand(64)
         graph, _ = capture(lambda: negate(x, y))
@@ -133,6 +144,7 @@ class TestKernelsOutsideOps(LivenessTestCase):
         del x
         self.assertEqual(self.assertDead(graph).input.memory, "pinned")
 
+    @needs_layer("names")
     def test_pinned_memory_that_had_no_tensor_at_an_earlier_capture(self):
         storage, y = torch.ones(64, pin_memory=True).untyped_storage(), rand(64)
         capture(lambda: negate(torch.empty(0).set_(storage), y))

@@ -12,6 +12,7 @@ from graph_liveness_utils import (
     mode,
     needs,
     needs_cuda,
+    needs_layer,
     rand,
 )
 
@@ -98,6 +99,7 @@ class TestSpellings(LivenessTestCase):
         x.square().sum().backward()
         self.assertRegex(names[0], "^pt_autograd_")
 
+    @needs_layer("names")
     def test_optimizer_step(self):
         x = rand(8).requires_grad_()
         x.grad = rand(8)

@@ -2,6 +2,7 @@
 """What a report says of graphs, causes and values, and where it came from. Needs no GPU."""
 
 import re
+import unittest
 
 from graph_liveness_findings import (
     ADDRESS,
@@ -51,6 +52,9 @@ class TestFirstLine(TestCase):
             "It also detected 1 other problem(s): rebound-parameter.",
         )
 
+    @unittest.skipUnless(
+        "different-graph" in _report.wordings, "needs the layer compare"
+    )
     def test_a_comparison_is_no_replay(self):
         text = report(changed_value("op 3", "is new", kind="different-graph"))
         self.assertRegex(text, r"^CUDA graph has 1 difference\(s\) from a new capture")
