@@ -157,8 +157,11 @@ class TestRaceBetweenBranches(StrictTestCase):
         self.assertEqual(finding.input.uses[0].stacks.python[-1].line, line)
 
     @needs("cuda.bindings")
-    def test_a_kernel_that_may_start_early_is_a_gap(self):
+    @needs("triton")
+    @parametrize("is_atens", [False, True])
+    def test_a_kernel_that_may_start_early(self, is_atens):
         from cuda.bindings import driver
+        from graph_liveness_kernels import negate
 
         x, out, edge = rand(256), rand(256), driver.CUgraphEdgeData()
         edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
@@ -171,14 +174,12 @@ class TestRaceBetweenBranches(StrictTestCase):
             checked(
                 driver.cuStreamUpdateCaptureDependencies(stream, last, [edge], 1, 1)
             )
-            return x.cos()
+            return x.cos() if is_atens else negate[(1,)](x, torch.empty_like(x), 256)
 
-        x.sin().cos().neg()
-        with self.assertWarnsRegex(UserWarning, "a kernel that may start early"):
-            graph, _ = capture(step, warmups=0)
-        self.assertEqual(
-            [it.cause for it in graph.coverage_gaps()], ["programmatic-launch"]
-        )
+        negate[(1,)](x.sin().cos().neg(), out, 256)
+        graph, _ = capture(step, warmups=0)
+        causes = [it.cause for it in graph.coverage_gaps()]
+        self.assertEqual(causes, [] if is_atens else ["programmatic-launch"])
         self.assertReplays(graph)
 
     def test_the_reuse_is_of_a_part_that_is_not_read(self):

@@ -136,7 +136,9 @@ class NodeReader {
     }
     const Index begin = endOf(record_.edges);
     for (size_t i = 0; i < count; ++i) {
-      const bool is_full = data[i].type == 0 && data[i].from_port == 0;
+      // An ATen op's kernel that starts early must wait, in eager mode too.
+      const bool is_full = (data[i].type == 0 && data[i].from_port == 0) ||
+          (mark_->op != kNone && record_.ops[mark_->op].kind == OpKind::Aten);
       record_.edges.push_back({from[i], node, is_full});
     }
     return {begin, endOf(record_.edges)};
