@@ -83,6 +83,10 @@ class TestDifferences(CompareTestCase):
         )
         self.assertEqual(finding.input.uses[0].stacks.python[-1].line, line)
 
+    def test_two_real_numbers(self):
+        x = rand(8)
+        self.assertDiffers(lambda: x / 0.7, lambda: x / 0.75, "was 0.7 and is now 0.75")
+
     def test_two_temporaries_change_places(self):
         x = rand(8)
 

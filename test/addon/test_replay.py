@@ -40,7 +40,10 @@ class TestReplayMethod(LivenessTestCase):
         self.old, self.layer.bias.data = self.layer.bias.data, rand(8)
 
     def test_python_runs_only_for_a_fault(self):
-        self.assertTrue(inspect.ismethoddescriptor(torch.cuda.CUDAGraph.replay))
+        owner = (
+            torch.cuda.CUDAGraph if torch.__version__ < "2.15" else torch._C._CUDAGraph
+        )
+        self.assertTrue(inspect.ismethoddescriptor(owner.replay))
         self.assertEqual(python_calls_of_checker(self.graph.replay), [])
         self.rebind()
         self.assertIn(
