@@ -561,6 +561,7 @@ class TestFreedDuringReplay(StrictTestCase):
             finally:
                 graph_liveness.set_suppression_file(None)
         others.clear()
+        allocate_until(address, size)
         self.assertEqual(self.kinds_after_free(), ["dead-input"])
 
     def test_a_second_free_during_one_replay_is_not_blamed(self):
