@@ -568,11 +568,13 @@ class TestFreedDuringReplay(StrictTestCase):
         address, size = self.x.data_ptr(), self.x.shape
         self.replay_on_the_side()
         _, line = free(self.x), this_line()
+        # Each call frees what it took.
+        allocate_until(address, size)
         allocate_until(address, size)
         torch.cuda.synchronize()
         with self.assertRaises(torch.cuda.CUDAGraphInputError) as caught:
             self.graph.check_inputs()
-        finding = caught.exception.findings[-1]
+        _, finding = caught.exception.findings
         self.assertEqual(finding.kind, "freed-during-replay")
         self.assertFreedAt(finding, __file__, line)
 
