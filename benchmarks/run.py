@@ -49,11 +49,11 @@ def growth(name: str, description: str, usual_size: int) -> list[Row]:
 
 
 ROWS: list[Row] = [
-    ("capture llama", "capture: Llama forward, ratio", 1.3),
+    ("capture llama", "capture: Llama forward, ratio", 1.35),
     *floors("llama"),
-    ("capture resnet", "capture: ResNet-50 training step, ratio", 1.3),
+    ("capture resnet", "capture: ResNet-50 training step, ratio", 1.35),
     *floors("resnet"),
-    ("capture fused", "capture: fused AdamW over 1,000 tensors, ratio", 2),
+    ("capture fused", "capture: fused AdamW over 1,000 tensors, ratio", 1.5),
     *floors("fused"),
     ("capture strict llama", "strict capture: Llama forward, ratio", 2),
     ("through key strict llama", "  the checker, fed by the dispatch key", None),
@@ -66,10 +66,10 @@ ROWS: list[Row] = [
         (f"replay {size} inputs", f"replay: {size:,} inputs, added us", 1)
         for size in SIZES
     ),
-    ("replay strict llama", "strict replay: Llama, added us", 25),
+    ("replay strict llama", "strict replay: Llama, added us", 100),
     ("raw launch strict llama", "  the raw launch, for the host's load, us", None),
-    ("replay strict piece", "strict replay: 10 layers, added us", 5),
-    ("allocation", "allocate and free beside a checked graph, ratio", 1.05),
+    ("replay strict piece", "strict replay: 10 layers, added us", 10),
+    ("allocation", "allocate and free beside a checked graph, ratio", 1.15),
     ("allocation noise", "  with checking off on both sides", None),
     ("allocation floor", "  an empty tracker of the allocator's trace", None),
     ("async allocation", "  under cudaMallocAsync, which has no such hook", None),

@@ -85,8 +85,7 @@ class DroppedGradientCheck final : public Check {
       return nullptr;
     }
     const Op* node = autogradNodeOf(graph.record, index);
-    const BlockPtr block =
-        node != nullptr && node->type->name == kAccumulateGrad
+    BlockPtr block = node != nullptr && node->type->name == kAccumulateGrad
         ? blockOf(graph, graph.record.operands[op.operands.begin], op.began)
         : nullptr;
     if (!isBornHere(graph.record, block) ||
