@@ -6,6 +6,7 @@ from graph_liveness_utils import (
     borrow,
     capture,
     free,
+    has_layer,
     LivenessTestCase,
     needs,
     needs_cached_workspaces,
@@ -245,6 +246,8 @@ class TestOtherAllocators(LivenessTestCase):
     def test_allocator(self, setting):
         # Then `middle` is an ordinary input of the second graph.
         ignores_the_pool = "Async" in setting and torch.__version__ >= "2.16"
+        # No op is passed the owners of `y` and `z`, so the core alone gives a gap.
+        found = 1 if "Async" in setting and not has_layer("names") else 3
         self.assertPrints(
             """
             import torch
@@ -269,7 +272,7 @@ class TestOtherAllocators(LivenessTestCase):
             torch.cuda.empty_cache()
             print(*counts, dead(first))
             """,
-            f"0 0 0 {int(ignores_the_pool)} 3",
+            f"0 0 0 {int(ignores_the_pool)} {found}",
             PYTORCH_CUDA_ALLOC_CONF=setting,
         )
 

@@ -55,7 +55,10 @@ class TestFiling(TestCase):
         self.path, self.filer = Path(folder.name, "findings"), _filing.Filer()
         set_report_file(self.path)
         self.addCleanup(set_report_file, None)
-        self.addCleanup(_filing._behind.discard, self.filer)
+        # Another suite's failed writes would otherwise be tried again in this file.
+        behind = mock.patch.object(_filing, "_behind", set())
+        behind.start()
+        self.addCleanup(behind.stop)
 
     def filed(self, **options):
         return [each.pid for each in read_report_file(self.path, **options)]
