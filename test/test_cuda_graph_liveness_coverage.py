@@ -211,7 +211,7 @@ class TestGaps(LivenessTestCase):
 
 @needs_cuda
 class TestCheckingIsKept(LivenessTestCase):
-    @unittest.skipIf(torch.__version__ < "2.15", "has no hooks around a replay")
+    @unittest.skipIf(torch.__version__ < "2.14", "has no hooks around a replay")
     def test_the_check_comes_after_the_hooks_of_a_replay(self):
         x = rand(8)
         graph, _ = capture(x.neg)

@@ -25,7 +25,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 
 needs_script = unittest.skipIf(
-    sys.version_info >= (3, 14), "TorchScript does not support this Python"
+    sys.version_info >= (3, 14) or not hasattr(torch.jit, "script"),
+    "has no TorchScript",
 )
 
 

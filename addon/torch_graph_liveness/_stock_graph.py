@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     _Stock = Callable[..., None]
 
 
-# From 2.15 on, Python's replay() runs hooks, which may free or restore an input.
+# From 2.14 on, Python's replay() runs hooks, which may free or restore an input.
 _HAS_REPLAY_HOOKS = hasattr(torch.cuda.CUDAGraph, "register_replay_start_hook")
 
 

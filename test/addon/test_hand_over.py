@@ -151,8 +151,8 @@ class TestInstalledLate(LivenessTestCase):
             except torch.cuda.CUDAGraphInputError:
                 print("refused")
         """
-        # From 2.15 on, the check lies below Python's replay(), since that runs hooks.
-        expected = "profiler " * (1 if torch.__version__ < "2.15" else 2) + "refused"
+        # From 2.14 on, the check lies below Python's replay(), since that runs hooks.
+        expected = "profiler " * (1 if torch.__version__ < "2.14" else 2) + "refused"
         self.assertPrints(source, expected, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
 
     def test_an_unusable_checker_stops_only_those_who_ask(self):

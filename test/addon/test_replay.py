@@ -41,7 +41,7 @@ class TestReplayMethod(LivenessTestCase):
 
     def test_python_runs_only_for_a_fault(self):
         owner = (
-            torch.cuda.CUDAGraph if torch.__version__ < "2.15" else torch._C._CUDAGraph
+            torch.cuda.CUDAGraph if torch.__version__ < "2.14" else torch._C._CUDAGraph
         )
         self.assertTrue(inspect.ismethoddescriptor(owner.replay))
         self.assertEqual(python_calls_of_checker(self.graph.replay), [])
