@@ -16,6 +16,11 @@ struct Members : CUDAGraph {
         graph.*&Members::mempool_id_, graph.*&Members::capture_id_);
   }
 
+  static auto standIn(GraphChecker& checker, CUDAGraph& graph) {
+    const py::gil_scoped_release no_gil;
+    return checker.standIn(graph, graph.*&Members::graph_exec_);
+  }
+
   static bool hasGraph(const CUDAGraph& graph) {
     return graph.*&Members::has_graph_ || graph.*&Members::has_graph_exec_;
   }
@@ -44,13 +49,24 @@ GraphChecker& unwrap(PyObject* checker) {
               .value_ptr<GraphChecker>();
 }
 
-PyObject* replayWithChecks(PyObject* graph, GraphChecker& checker) {
+PyObject* launch(PyObject* graph, GraphChecker& checker, PyObject* stock) {
+  if (!checker.hasStandIn()) {
+    return PyObject_CallOneArg(stock, graph);
+  }
+  const auto swap = Members::standIn(checker, py::cast<CUDAGraph&>(graph));
+  return PyObject_CallOneArg(stock, graph);
+}
+
+PyObject* replayWithChecks(
+    PyObject* graph,
+    GraphChecker& checker,
+    PyObject* stock) {
   try {
     {
       const py::gil_scoped_release no_gil;
       checker.beforeReplay();
     }
-    PyObject* result = PyObject_CallOneArg(stock_replay, graph);
+    PyObject* result = launch(graph, checker, stock);
     if (result != nullptr) {
       const py::gil_scoped_release no_gil;
       checker.afterReplay();
@@ -74,7 +90,7 @@ PyObject* replay(PyObject* graph, PyObject* /*unused*/) {
     return PyObject_CallOneArg(stock_replay, graph);
   }
   PyObject* result = checker != Py_None && unwrap(checker).needsAttention()
-      ? replayWithChecks(graph, unwrap(checker))
+      ? replayWithChecks(graph, unwrap(checker), stock_replay)
       : PyObject_CallOneArg(stock_replay, graph);
   Py_DECREF(checker);
   return result;
@@ -175,12 +191,11 @@ PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
     hook(type, end, endCapture);
   });
   module.def(
-      "before_replay",
-      &GraphChecker::beforeReplay,
-      torch::cuda::liveness::NoGil());
-  module.def(
-      "after_replay",
-      &GraphChecker::afterReplay,
-      torch::cuda::liveness::NoGil());
+      "replay", [](py::handle graph, GraphChecker& checker, py::handle stock) {
+        if (!py::reinterpret_steal<py::object>(
+                replayWithChecks(graph.ptr(), checker, stock.ptr()))) {
+          throw py::error_already_set();
+        }
+      });
   module.def("make_replay_method", makeReplayMethod);
 }

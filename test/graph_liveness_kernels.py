@@ -26,3 +26,9 @@ def scale_first(source, target, length, factor, SIZE: tl.constexpr):
     offsets = tl.arange(0, SIZE)
     values = tl.load(source + offsets, mask=offsets < length, other=0.0)
     tl.store(target + offsets, values * factor)
+
+
+@triton.jit
+def wait_for_flag(flag):
+    while tl.load(flag, volatile=True) == 0:
+        pass

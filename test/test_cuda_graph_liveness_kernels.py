@@ -9,13 +9,16 @@ from unittest import mock
 from graph_liveness_utils import (
     capture,
     checked,
+    filled,
     free,
+    has_layer,
     has_layer,
     LivenessTestCase,
     needs,
     needs_cached_workspaces,
     needs_cuda,
     needs_cupy,
+    needs_layer,
     needs_layer,
     needs_library,
     needs_observed_custom_ops,
@@ -419,6 +422,12 @@ class TestNestedGraphs(LivenessTestCase):
             )
 
         self.assertInputs(capture(lambda: self.add_node(add), warmups=0)[0], [x])
+        if has_layer("stepping"):
+            work, before = lambda: (self.add_node(add), x.sin()), x.cpu()
+            with self.assertWarnsRegex(UserWarning, "steps of a child graph"):
+                graph, _ = capture(work, 0, check_input_liveness="step")
+            self.assertEqual(len([*graph.steps()]), 2)
+            self.assertComputed(x, -before)
 
     def run_in_a_body(self, work, body=None):
         from cuda.bindings import driver
@@ -439,6 +448,15 @@ class TestNestedGraphs(LivenessTestCase):
         graph, _ = capture(lambda: (x.neg_(), self.run_in_a_body(inner.neg_)), 0)
         self.assertInputs(graph, [x, inner])
         self.assertEqual(graph.coverage_gaps(), [])
+
+    @needs_layer("stepping")
+    def test_a_stepped_graph_with_a_conditional_node_runs_in_one_piece(self):
+        x, y = filled(1), filled(0)
+        work = lambda: self.run_in_a_body(lambda: y.copy_(x))
+        with self.assertWarnsRegex(UserWarning, "conditional node.*one piece"):
+            graph, _ = capture(work, 0, check_input_liveness="step")
+        self.assertEqual([it.name for it in graph.steps()], ["the graph"])
+        self.assertEqual(y.cpu(), x.cpu())
 
     def test_conditional_body_on_a_forked_stream(self):
         x, inner, fork = rand(8), rand(8), torch.cuda.Stream()

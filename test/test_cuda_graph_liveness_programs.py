@@ -43,7 +43,7 @@ class TestPrograms(LivenessTestCase):
             self.line, _ = this_line(), free(victim)
 
         results = {}
-        for name in ("off", "raise", "strict"):
+        for name in ("off", "raise", "strict", "step", "nan"):
             torch.compiler.reset()
             torch.manual_seed(0)
             with (

@@ -154,6 +154,7 @@ class TestPutBack(CompareTestCase):
             x, runner, (history, append) = rand(8), types.SimpleNamespace(), hidden_list()
             step = lambda: setattr(runner, "out", x * 2)
             graph, _ = capture(step)
+            graph.replay()
             out = runner.out
             graph.check_against(step)
             print(runner.out is out)
@@ -161,8 +162,18 @@ class TestPutBack(CompareTestCase):
                 graph.check_against(lambda: append(x * 2))
             except RuntimeError as error:
                 print("could not be put back" in str(error))
+            history.clear()
+            try:
+                graph.check_against(lambda: (x.sin(), 1 / 0))
+            except ZeroDivisionError:
+                before = x.cpu()
+            try:
+                graph.check_against(lambda: (step(), x.zero_()))
+            except torch.cuda.CUDAGraphInputError:
+                pass
+            print(torch.equal(x.cpu(), before))
             """,
-            "True\nTrue",
+            "True\nTrue\nTrue",
             PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync",
         )
 

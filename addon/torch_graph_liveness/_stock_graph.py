@@ -49,9 +49,7 @@ class CUDAGraph:
             checker = self._liveness_checker
             if checker is None:
                 return stock(self)
-            extension().before_replay(checker)
-            stock(self)
-            extension().after_replay(checker)
+            extension().replay(self, checker, stock)
 
     def reset(self, stock: _Stock) -> None:
         self._liveness_checker = None

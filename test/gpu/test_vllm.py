@@ -30,7 +30,7 @@ CASES = Path(__file__).with_name("vllm_cases.py")
 TIMEOUT_S = os.environ.get("LIVENESS_VLLM_TIMEOUT", "600")
 # The settings to compare with an unchecked run. Strict mode includes the default checks.
 HARMLESS = {
-    "reload": ["1", "strict"],
+    "reload": ["1", "strict", "step"],
     "reload_older_runner": ["strict"],
     "sleep": ["strict"],
     "lora": ["1", "strict"],
@@ -41,6 +41,7 @@ BUGS = {
     "cutlass_experts": r"compressed_tensors_moe_w8a8_fp8\.py.*\n *self\.moe_kernel = ",
 }
 RUNS = [
+    ("planted_fault", "step"),
     *((case, "1") for case in [*BUGS, "planted"]),
     *((case, mode) for case, modes in HARMLESS.items() for mode in ["0", *modes]),
 ]
@@ -131,6 +132,11 @@ class TestVLLM(TestCase):
         if importlib.metadata.version("vllm") != "0.23.0":
             self.skipTest("needs vLLM 0.23.0, since other releases may lack the bug")
         self.assertRegex(self.deletions(case), BUGS[case])
+
+    def test_planted_fault(self):
+        result = self.result("planted_fault", "step")
+        self.assertEqual(result["findings"], {"cuda-fault": 1})
+        self.assertRegex(result["report"], r"aten::index failed.*(?s:.*)table\[rows\]")
 
     def test_planted_bug(self):
         self.assertIn("weight.data = weight.data.clone()", self.deletions("planted"))

@@ -150,6 +150,25 @@ def planted(folder):
     yield generate(llm)
 
 
+def planted_fault(folder):
+    """A custom op in each layer looks up a row, which then lies out of bounds."""
+    from vllm.model_executor.models.llama import LlamaMLP
+
+    table, rows = torch.ones(4).cuda(), torch.zeros(1, dtype=torch.long).cuda()
+
+    @torch.library.custom_op("liveness_test::gate", mutates_args=())
+    def gate(x: torch.Tensor) -> torch.Tensor:
+        return x * table[rows].to(x.dtype)
+
+    gate.register_fake(torch.empty_like)
+    forward = LlamaMLP.forward
+    LlamaMLP.forward = lambda self, x: torch.ops.liveness_test.gate(forward(self, x))
+    llm = LLM(save_random_model(folder, 0), **ENGINE)
+    yield generate(llm)
+    rows.fill_(1 << 20)
+    yield generate(llm)
+
+
 def kind_of(graph):
     for wrapper in CUDAGraphWrapper._all_instances:
         entries = wrapper.concrete_cudagraph_entries.values()
@@ -186,3 +205,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         result = run(globals()[sys.argv[1]], Path(name))
     Path(sys.argv[2]).write_text(json.dumps(result))
+    if "cuda-fault" in result["findings"]:
+        os._exit(0)  # The engine cannot shut down with its context dead.

@@ -48,6 +48,11 @@ def failing_allocation(library, skip):
         failed.append(plan(None, 0))
 
 
+def fault_in(kernel):
+    """The next kernel with this in its name ends the context, as a bad address does."""
+    _device().simulatedCudaFaultIn(kernel.encode())
+
+
 def add_node_of_type(number):
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     assert _device().simulatedCudaAddNodeOfType(stream, number) == 0

@@ -19,6 +19,8 @@ thread_local int depth = 0;
 // Not a string, since calls still come after a thread's destructors have run.
 thread_local std::array<char, 256> last_missing{};
 bool forked = false;
+std::array<char, 256> faulty_kernel{};
+bool has_faulted = false;
 
 struct PlannedFailure {
   std::regex calls;
@@ -37,6 +39,11 @@ bool isPlannedToFail(const char* name) {
   }
   --planned->count;
   return true;
+}
+
+bool usesContext(const char* name) {
+  static const auto& others = *new std::regex("cu(Device|Ctx.*Current|Thread).*");
+  return !std::regex_match(name, others);
 }
 
 CUresult run(c10::function_ref<void()> body) {
@@ -66,6 +73,7 @@ CUresult call(const char* name, c10::function_ref<void()> body) {
   const std::lock_guard lock(device_mutex);
   now() += kMillisecondsPerCall;
   return run([&] {
+    require(!has_faulted || !usesContext(name), CUDA_ERROR_ILLEGAL_ADDRESS);
     require(!isPlannedToFail(name), CUDA_ERROR_UNKNOWN);
     body();
   });
@@ -73,6 +81,10 @@ CUresult call(const char* name, c10::function_ref<void()> body) {
 
 bool isInDevice() {
   return depth > 0;
+}
+
+void noteKernelRun(std::string_view name) {
+  has_faulted |= faulty_kernel[0] != 0 && name.find(faulty_kernel.data()) != name.npos;
 }
 
 void withoutLock(c10::function_ref<void()> action) {
@@ -98,6 +110,8 @@ const char* describe(CUresult result) {
   switch (result) {
     case CUDA_ERROR_OUT_OF_MEMORY:
       return "out of memory";
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+      return "an illegal memory access was encountered";
     case CUDA_ERROR_NOT_SUPPORTED:
       return last_missing[0] == 0 ? "not supported" : last_missing.data();
     default:
@@ -129,6 +143,12 @@ extern "C" long simulatedCudaFail(
   delete std::exchange(
       planned, new PlannedFailure{std::regex(calls), caller, skip, count});
   return unused;
+}
+
+// The next kernel with this in its name ends the context.
+extern "C" void simulatedCudaFaultIn(const char* kernel) {
+  const std::lock_guard lock(device_mutex);
+  std::snprintf(faulty_kernel.data(), faulty_kernel.size(), "%s", kernel);
 }
 
 // What each generated stand-in calls.

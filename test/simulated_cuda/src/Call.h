@@ -4,6 +4,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <string_view>
 #include <unordered_set>
 
 // What all entry points of the simulated device share.
@@ -31,6 +32,9 @@ CUresult call(const char* name, c10::function_ref<void()> body);
 
 // For the program's own callbacks, which may wait for its other threads.
 void withoutLock(c10::function_ref<void()> action);
+
+// If a test has asked for this kernel to fault, every later call fails.
+void noteKernelRun(std::string_view name);
 
 // Prints what is missing, and fails the current call.
 [[noreturn]] void notModelled(const char* what);

@@ -104,6 +104,22 @@ void submit(CUstream_st& stream, Work work) {
   }
 }
 
+CUresult addToGraph(
+    const char* name,
+    CUgraphNode* node,
+    CUgraph graph,
+    const Nodes& after,
+    c10::function_ref<CUresult(CUstream)> issue) {
+  return call(name, [&] {
+    CUstream_st stream(currentContext(), CU_STREAM_NON_BLOCKING, 0);
+    Capture capture;
+    capture.graph = &CUgraph_st::from(graph);
+    stream.end = {0, &capture, after};
+    check(issue(&stream));
+    *node = stream.end.frontier.at(0);
+  });
+}
+
 void join(CUstream_st& stream, const Position& position) {
   Capture& capture = *position.capture;
   if (isLegacy(stream)) {

@@ -11,6 +11,8 @@ using namespace simulated_cuda;
 
 struct CUgraphExec_st : Handle<CUgraphExec_st> {
   std::shared_ptr<CUgraph_st> graph;
+  // Its own nodes, by those of the graph that it was made from.
+  std::unordered_map<CUgraphNode, CUgraphNode> twins;
 };
 
 namespace {
@@ -19,15 +21,16 @@ using Subgraphs = std::vector<std::shared_ptr<CUgraph_st>>;
 
 void runAll(const CUgraph_st& graph, CUstream_st& stream) {
   for (const auto& node : graph.nodes) {
-    if (node->work.run) {
+    if (node->work.run && node->is_enabled) {
       node->work.run(stream);
     }
   }
 }
 
-std::shared_ptr<CUgraph_st> clone(const CUgraph_st& graph) {
+std::shared_ptr<CUgraph_st> clone(
+    const CUgraph_st& graph,
+    std::unordered_map<CUgraphNode, CUgraphNode>& twins) {
   auto copy = std::make_shared<CUgraph_st>();
-  std::unordered_map<CUgraphNode, CUgraphNode> twins;
   for (const auto& node : graph.nodes) {
     Nodes after = node->dependencies;
     for (CUgraphNode& dependency : after) {
@@ -87,6 +90,10 @@ CUgraphNode CUgraph_st::add(Work work, Nodes after) {
   return node.get();
 }
 
+CUresult cuGraphCreate(CUgraph* graph, unsigned /*flags*/) {
+  return call(__func__, [&] { *graph = new CUgraph_st(); });
+}
+
 CUresult cuGraphDestroy(CUgraph graph) {
   return call(__func__, [&] { delete &CUgraph_st::from(graph); });
 }
@@ -96,9 +103,27 @@ CUresult cuGraphInstantiateWithFlags(
     CUgraph graph,
     unsigned long long /*flags*/) {
   return call(__func__, [&] {
-    auto copy = clone(CUgraph_st::from(graph));
-    *executable = new CUgraphExec_st();
-    (*executable)->graph = std::move(copy);
+    auto made = std::make_unique<CUgraphExec_st>();
+    made->graph = clone(CUgraph_st::from(graph), made->twins);
+    *executable = made.release();
+  });
+}
+
+CUresult cuGraphUpload(CUgraphExec executable, CUstream handle) {
+  return call(__func__, [&] {
+    CUgraphExec_st::from(executable);
+    refuseIfCapturing(streamOf(handle));
+  });
+}
+
+CUresult cuGraphNodeSetEnabled(CUgraphExec in, CUgraphNode node, unsigned on) {
+  return call(__func__, [&] {
+    const auto twin = CUgraphExec_st::from(in).twins.find(node);
+    require(
+        twin != in->twins.end() &&
+            twin->second->work.type <= CU_GRAPH_NODE_TYPE_MEMSET,
+        CUDA_ERROR_INVALID_VALUE);
+    twin->second->is_enabled = on != 0;
   });
 }
 
@@ -125,7 +150,8 @@ CUresult cuGraphAddChildGraphNode(
     size_t count,
     CUgraph child) {
   return call(__func__, [&] {
-    const Subgraphs copy{clone(CUgraph_st::from(child))};
+    std::unordered_map<CUgraphNode, CUgraphNode> twins;
+    const Subgraphs copy{clone(CUgraph_st::from(child), twins)};
     *node = CUgraph_st::from(graph).add(
         nested(CU_GRAPH_NODE_TYPE_GRAPH, copy, true), {after, after + count});
   });
@@ -244,6 +270,14 @@ CUresult cuGraphHostNodeGetParams(
     CUgraphNode node,
     CUDA_HOST_NODE_PARAMS* out) {
   return call(__func__, [&] { *out = detailsOf<CUDA_HOST_NODE_PARAMS>(node); });
+}
+
+CUresult cuGraphEventRecordNodeGetEvent(CUgraphNode node, CUevent* out) {
+  return call(__func__, [&] { *out = detailsOf<CUevent>(node); });
+}
+
+CUresult cuGraphEventWaitNodeGetEvent(CUgraphNode node, CUevent* out) {
+  return call(__func__, [&] { *out = detailsOf<CUevent>(node); });
 }
 
 CUresult cuGraphMemAllocNodeGetParams(

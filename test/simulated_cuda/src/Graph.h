@@ -36,6 +36,7 @@ struct Work {
       CopyBatch,
       CUDA_MEMSET_NODE_PARAMS,
       CUDA_HOST_NODE_PARAMS,
+      CUevent,
       CUDA_MEM_ALLOC_NODE_PARAMS,
       std::vector<CUstreamBatchMemOpParams>,
       // A child graph, or a conditional node's bodies.
@@ -50,6 +51,7 @@ using Nodes = std::vector<CUgraphNode>;
 struct CUgraphNode_st : simulated_cuda::Handle<CUgraphNode_st> {
   simulated_cuda::Work work;
   simulated_cuda::Nodes dependencies;
+  bool is_enabled = true;
   // That of all the edges which lead to it.
   CUgraphEdgeData edge{};
   // For the caller of cuGraphAddNode, who borrows the array.

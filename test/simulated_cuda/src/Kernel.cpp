@@ -53,7 +53,8 @@ void launch(const CUDA_KERNEL_NODE_PARAMS& request, CUstream stream) {
   const double time = millisecondsOf(function, *kept);
   const bool counts = function.name.find("NonZeroOp") != std::string::npos;
   const auto effect = effectOf(function.name, *kept);
-  const auto run = [time, counts, effect](CUstream_st& on) {
+  const auto run = [time, counts, effect, name = function.name](CUstream_st& on) {
+    noteKernelRun(name);
     if (effect) {
       effect();
     }
@@ -64,6 +65,26 @@ void launch(const CUDA_KERNEL_NODE_PARAMS& request, CUstream stream) {
 }
 
 } // namespace
+
+CUresult cuGraphAddKernelNode(
+    CUgraphNode* node,
+    CUgraph graph,
+    const CUgraphNode* after,
+    size_t count,
+    const CUDA_KERNEL_NODE_PARAMS* request) {
+  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
+    launch(*request, on);
+    return CUDA_SUCCESS;
+  });
+}
+
+// No attribute of a launch is kept.
+CUresult cuGraphKernelNodeCopyAttributes(CUgraphNode to, CUgraphNode from) {
+  return call(__func__, [&] {
+    CUgraphNode_st::from(to);
+    CUgraphNode_st::from(from);
+  });
+}
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return call(__func__, [&] {

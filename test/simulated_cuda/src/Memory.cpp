@@ -105,6 +105,7 @@ struct Mapping {
   // Null for the program's own memory that it has registered.
   std::shared_ptr<Pages> pages;
   unsigned long long buffer_id;
+  bool was_launched = false;
 };
 
 std::map<CUdeviceptr, Mapping>& mappings() {
@@ -221,8 +222,15 @@ CUdeviceptr allocateInOrder(CUctx_st& context, size_t size, bool for_graph) {
   return allocate(context, size, for_graph ? Source::Graph : Source::InOrder);
 }
 
+void noteLaunchOfAllocation(CUdeviceptr address) {
+  mappings().at(address).was_launched = true;
+}
+
 void freeInOrder(CUdeviceptr address) {
   const Source source = mappingThatStartsAt(address).source;
+  require(
+      source != Source::Graph || mappings()[address].was_launched,
+      CUDA_ERROR_INVALID_VALUE);
   if (source != Source::Graph) {
     unmap(address, source == Source::Malloc ? source : Source::InOrder);
     (source == Source::Malloc ? highAddresses() : lowAddresses())

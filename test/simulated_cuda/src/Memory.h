@@ -7,6 +7,8 @@ namespace simulated_cuda {
 // Memory from the stream-ordered allocator. A graph's stays for good, since
 // each launch allocates the same addresses again.
 CUdeviceptr allocateInOrder(CUctx_st& context, size_t size, bool for_graph);
+// Until then, it cannot be freed.
+void noteLaunchOfAllocation(CUdeviceptr address);
 void freeInOrder(CUdeviceptr address);
 
 // CU_MEMORYTYPE_HOST for pinned and pageable memory alike.

@@ -158,7 +158,7 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
     const Position& position = CUevent_st::from(event).position;
     if (flags == CU_EVENT_WAIT_EXTERNAL) {
       const auto run = [event](CUstream_st& on) { wait(on, event); };
-      submit(stream, {CU_GRAPH_NODE_TYPE_WAIT_EVENT, run});
+      submit(stream, {CU_GRAPH_NODE_TYPE_WAIT_EVENT, run, event});
     } else if (position.capture != nullptr) {
       join(stream, position);
     } else if (
@@ -188,7 +188,7 @@ CUresult cuEventRecordWithFlags(CUevent event, CUstream on, unsigned flags) {
         CUDA_ERROR_INVALID_HANDLE);
     if (flags == CU_EVENT_RECORD_EXTERNAL) {
       const auto run = [event](CUstream_st& at) { record(event, at); };
-      submit(stream, {CU_GRAPH_NODE_TYPE_EVENT_RECORD, run});
+      submit(stream, {CU_GRAPH_NODE_TYPE_EVENT_RECORD, run, event});
     } else {
       record(event, stream);
     }
@@ -197,6 +197,28 @@ CUresult cuEventRecordWithFlags(CUevent event, CUstream on, unsigned flags) {
 
 CUresult cuEventRecord(CUevent event, CUstream on) {
   return call(__func__, [&] { check(cuEventRecordWithFlags(event, on, 0)); });
+}
+
+CUresult cuGraphAddEventRecordNode(
+    CUgraphNode* node,
+    CUgraph graph,
+    const CUgraphNode* after,
+    size_t count,
+    CUevent event) {
+  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
+    return cuEventRecordWithFlags(event, on, CU_EVENT_RECORD_EXTERNAL);
+  });
+}
+
+CUresult cuGraphAddEventWaitNode(
+    CUgraphNode* node,
+    CUgraph graph,
+    const CUgraphNode* after,
+    size_t count,
+    CUevent event) {
+  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
+    return cuStreamWaitEvent(on, event, CU_EVENT_WAIT_EXTERNAL);
+  });
 }
 
 CUresult cuEventQuery(CUevent event) {

@@ -34,6 +34,14 @@ CUstream_st& streamOf(CUstream handle);
 // Runs the work, or adds it to the stream's capture.
 void submit(CUstream_st& stream, Work work);
 
+// An entry point that adds the work which `issue` gives to a stream.
+CUresult addToGraph(
+    const char* name,
+    CUgraphNode* node,
+    CUgraph graph,
+    const Nodes& after,
+    c10::function_ref<CUresult(CUstream)> issue);
+
 // Makes the stream's later work follow a position in a capture.
 void join(CUstream_st& stream, const Position& position);
 

@@ -49,6 +49,56 @@ CUresult cuMemcpyAsync(
   });
 }
 
+CUresult cuGraphAddMemcpyNode(
+    CUgraphNode* node,
+    CUgraph graph,
+    const CUgraphNode* after,
+    size_t count,
+    const CUDA_MEMCPY3D* copy,
+    CUcontext /*context*/) {
+  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
+    return cuMemcpyAsync(
+        copy->dstDevice | toAddress(copy->dstHost),
+        copy->srcDevice | toAddress(copy->srcHost),
+        copy->WidthInBytes,
+        on);
+  });
+}
+
+CUresult cuGraphAddMemsetNode(
+    CUgraphNode* node,
+    CUgraph graph,
+    const CUgraphNode* after,
+    size_t count,
+    const CUDA_MEMSET_NODE_PARAMS* fill,
+    CUcontext /*context*/) {
+  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
+    return cuMemsetD8Async(fill->dst, fill->value, fill->width, on);
+  });
+}
+
+CUresult cuGraphAddHostNode(
+    CUgraphNode* node,
+    CUgraph graph,
+    const CUgraphNode* after,
+    size_t count,
+    const CUDA_HOST_NODE_PARAMS* host) {
+  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
+    return cuLaunchHostFunc(on, host->fn, host->userData);
+  });
+}
+
+CUresult cuGraphAddBatchMemOpNode(
+    CUgraphNode* node,
+    CUgraph graph,
+    const CUgraphNode* after,
+    size_t count,
+    const CUDA_BATCH_MEM_OP_NODE_PARAMS* batch) {
+  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
+    return cuStreamBatchMemOp(on, batch->count, batch->paramArray, 0);
+  });
+}
+
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size) {
   return call(__func__, [&] {
     check(cuMemcpyAsync(to, from, size, nullptr));
@@ -97,7 +147,8 @@ CUresult cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream handle) {
     allocation.bytesize = size;
     *address = allocation.dptr =
         allocateInOrder(stream.context, size, stream.end.capture != nullptr);
-    submit(stream, {CU_GRAPH_NODE_TYPE_MEM_ALLOC, {}, allocation});
+    const auto run = [at = *address](CUstream_st&) { noteLaunchOfAllocation(at); };
+    submit(stream, {CU_GRAPH_NODE_TYPE_MEM_ALLOC, run, allocation});
   });
 }
 

@@ -51,6 +51,7 @@ class Wording(NamedTuple):
     last_step: str
     # Whether a finding's problem has further sentences, each for a line of its own.
     has_details: bool = False
+    may_be_meant: bool = True
 
 
 # A layer adds its kinds.
@@ -249,7 +250,8 @@ def format_report(findings: Sequence[Finding], verbose: bool = False) -> str:
     lines += format_gaps((gap for graph in graphs for gap in graph.gaps), verbose)
     kinds = ", ".join(dict.fromkeys(f'"{finding.kind}"' for finding in findings))
     last = printable(f"If it is meant, call graph_liveness.ignore(graph, {kinds}).")
+    last *= wordings.get(first.kind, _REPLAY).may_be_meant
     if not verbose:
         ways = f"set {VERBOSE_VARIABLE}=1 or call the error's full_report()"
         last += f" To see everything, {ways}."
-    return "\n".join([*lines, last])
+    return "\n".join([*lines, last.strip()])

@@ -68,11 +68,19 @@ def _add_to(error: BaseException, text: str) -> None:
         vars(error).setdefault("__notes__", []).append(text)
 
 
+def _allocates_in_graph() -> bool:
+    """Torch 2.6 does too, but has no way to reach a graph's nodes."""
+    is_async = torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    return is_async and hasattr(torch.cuda.CUDAGraph, "raw_cuda_graph")
+
+
 def _options_of(first: Any) -> dict[str, int]:
-    """From 2.16 on, a graph has room for a fixed number of generator states."""
-    if not hasattr(first, "_get_rng_state_buffers"):
-        return {}
-    return {"num_rng_states": _DEFAULT_RNG_STATES + len(first._get_rng_state_buffers())}
+    options: dict[str, int] = {"keep_graph": True} if _allocates_in_graph() else {}
+    # From 2.16 on, a graph has room for a fixed number of generator states.
+    if hasattr(first, "_get_rng_state_buffers"):
+        used = len(first._get_rng_state_buffers())
+        options["num_rng_states"] = _DEFAULT_RNG_STATES + used
+    return options
 
 
 def _stream_like(first: torch.cuda.Stream) -> torch.cuda.Stream:
@@ -169,6 +177,8 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any, tracker: Tracker) -> None:
         except RuntimeError:
             _recover(pool, tracker)
             raise
+    if _allocates_in_graph():
+        native().launch_allocations(graph.raw_cuda_graph())
 
 
 def _recover(pool: Any, tracker: Tracker) -> None:

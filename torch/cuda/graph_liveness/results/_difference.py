@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from .._text import format_list
+from ._memory import Span
 from ._subject import is_inexact, Subject, Window
 
 
@@ -98,21 +99,21 @@ class _Indices:
         return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
 
 
-class _Place:
+class Place:
     """Where some elements of one tensor lie."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self.count = subject, 0
-        self._dims = [_Indices() for _ in subject.tensor.shape]
+    def __init__(self, shape: torch.Size) -> None:
+        self._shape, self.count = shape, 0
+        self._dims = [_Indices() for _ in shape]
 
-    def add(self, start: int, marked: torch.Tensor) -> None:
-        if len(positions := marked.nonzero()[:, 0] + start):
-            self.count += len(positions)
-            for dim, indices in zip(self._dims, self._subject.indices(positions)):
-                dim.add(indices)
+    def add(self, indices: Sequence[torch.Tensor], count: int) -> None:
+        """It takes one tensor for each dimension."""
+        self.count += count
+        for dim, its in zip(self._dims, indices if count else ()):
+            dim.add(its)
 
     def describe(self, name: str) -> str:
-        shape, dims = self._subject.tensor.shape, self._dims
+        shape, dims = self._shape, self._dims
         if self.count == shape.numel():
             return f"all of {name}" if self.count > 1 else name
         is_all = [dim.is_all(size) for dim, size in zip(dims, shape)]
@@ -133,7 +134,9 @@ class Difference:
         self, subject: Subject, is_over: Callable[[Window], torch.Tensor]
     ) -> None:
         self._subject = subject
-        self._places = [_Place(subject) for _ in range(3)]
+        self._places = [Place(subject.tensor.shape) for _ in range(3)]
+        # The differing element with the lowest address.
+        self.first = subject.span._replace(size=0)
         # Each is the distance, the position, the replay's value and the reference's.
         self._largest: list[tuple[float, int, complex, complex]] = []
         for it in subject.windows():
@@ -142,8 +145,12 @@ class Difference:
             only_reference = over & it.reference_wrote & ~it.replay_wrote
             parts = only_replay, only_reference, over & ~only_replay & ~only_reference
             for place, marked in zip(self._places, parts):
-                place.add(it.start, marked)
-            self._note_largest(it, over.nonzero()[:, 0])
+                positions = marked.nonzero()[:, 0] + it.start
+                place.add(subject.indices(positions), len(positions))
+            self._note_largest(it, at := over.nonzero()[:, 0])
+            if len(at) and not self.first.size:
+                index = [*map(int, subject.indices(at[0] + it.start))]
+                self.first = Span.of(subject.tensor[tuple(index)])
 
     def _note_largest(self, window: Window, at: torch.Tensor) -> None:
         actual, expected = window.actual[at], window.expected[at]

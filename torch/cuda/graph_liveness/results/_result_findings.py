@@ -26,6 +26,18 @@ if TYPE_CHECKING:
     from .._tracker import Tracker
 
 
+# Each costs an inspector a read at every step.
+_MOST_EXPLAINED = 4
+
+
+def calling_stacks() -> Stacks:
+    frames = [
+        Frame(it.f_code.co_filename, line, it.f_code.co_name)
+        for it, line in traceback.walk_stack(None)
+    ]
+    return Stacks(tuple(reversed(frames)))
+
+
 class Findings:
     def __init__(
         self, tracker: Tracker, footprint: Footprint, variables: Variables
@@ -54,7 +66,14 @@ class Findings:
     def _gap(self, cause: str, what: str) -> None:
         self._tracker.checker.add_gap(cause, what)
 
-    def conclude(self, verdicts: dict[Subject, Verdict]) -> list[tuple[int, Finding]]:
+    def elements(self, verdicts: dict[Subject, Verdict]) -> list[Span]:
+        """The first that differs, in each of the first few tensors."""
+        wrong = [it for it in verdicts if verdicts[it] is not Verdict.EQUAL]
+        return [self._differences[it].first for it in wrong[:_MOST_EXPLAINED]]
+
+    def conclude(
+        self, verdicts: dict[Subject, Verdict], sentences: dict[Span, list[str]]
+    ) -> list[tuple[int, Finding]]:
         unsteady, undecided = [], []
         # One tensor can be both a result and state, and as state it has its own name.
         as_state = {
@@ -70,7 +89,7 @@ class Findings:
             elif verdict is not Verdict.EQUAL and (
                 subject.is_state or subject.key not in as_state
             ):
-                self._add_difference(subject, verdict)
+                self._add_difference(subject, verdict, sentences)
         for what in self._footprint.unsaved:
             self._gap("unsaved-memory", f"what the reference does to {what}")
         if unsteady:
@@ -87,7 +106,7 @@ class Findings:
         is_trained = subject.key in self._footprint.roles
         return is_trained or (is_integer and subject.path is None)
 
-    def _add_difference(self, subject: Subject, verdict: Verdict) -> None:
+    def _add_difference(self, subject: Subject, verdict: Verdict, sentences: dict[Span, list[str]]) -> None:
         difference, name = self._differences[subject], self._name(subject)
         cause, role = difference.cause(), self._footprint.roles.get(subject.key)
         if verdict is Verdict.UNSTEADY:
@@ -97,7 +116,7 @@ class Findings:
         key = (
             subject.span.address if subject.path is None else self._key_of(subject.path)
         )
-        problem = difference.problem(name)
+        problem = ". ".join([difference.problem(name), *sentences.get(difference.first, ())])
         self._add(subject.key, key, subject.tensor, name, cause, problem)
 
     @staticmethod
@@ -134,11 +153,7 @@ class Findings:
 
     @functools.cached_property
     def _call(self) -> Stacks:
-        frames = [
-            Frame(it.f_code.co_filename, line, it.f_code.co_name)
-            for it, line in traceback.walk_stack(None)
-        ]
-        return Stacks(tuple(reversed(frames)))
+        return calling_stacks()
 
     @functools.cached_property
     def _by_address(self) -> dict[int, list[torch.Tensor]]:

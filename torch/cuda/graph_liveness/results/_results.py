@@ -14,6 +14,7 @@ from .._graphs import Graph, tracker_of
 from ..names import owners_of
 from ..names._tables import plain_tensors
 from ._footprint import can_read_outputs, Footprint, Index
+from ._inspector import Inspector
 from ._memory import copies_of, Generators, save, Saved, Span, wait_for
 from ._nesting import leaves, paired
 from ._rebinding import Variables
@@ -122,6 +123,7 @@ class _Comparison:
         self._graph, self._tracker = graph, tracker_of(graph)
         self._reference, self._ignored = reference, ignored
         self._read = _reader(results)
+        self._inspector = self._tracker.notes.get("inspector", Inspector)(graph)
         self._others = self._tracker.checker.generators()
         generators = Generators([self._tracker.stream.device], self._others)
         self._has_read = can_read_outputs() or not callable(results)
@@ -157,9 +159,7 @@ class _Comparison:
             self._forget_freed()
             self._rewind()
             raise
-        self._graph.replay()
-        self._wait()
-        results = self._read()
+        results = self._replay()
         with _unobserved():
             subjects = self._subjects(results)
             share = coarsest_share(self._footprint.inputs)
@@ -175,10 +175,20 @@ class _Comparison:
             self._repeat(judge, verdicts)
         if not results and not subjects:
             self._findings.note_nothing_compared()
-        return self._findings.conclude(verdicts)
+        rewind = self._rewind if self._can_repeat() else None
+        sentences = self._inspector.explain(self._findings.elements(verdicts), rewind)
+        self._wait()
+        return self._findings.conclude(verdicts, sentences)
+
+    def _replay(self) -> _Tensors:
+        self._inspector.replay([*map(Span.of, self._results_before.values())])
+        self._wait()
+        return self._read()
 
     def _run_reference(self) -> None:
-        returned = _plain(leaves(self._reference()), "reference()")
+        with self._inspector.watching_reference():
+            outcome = self._reference()
+        returned = _plain(leaves(outcome), "reference()")
         if self._has_read:
             returned = paired(self._results_before, returned)
         self._wait()
@@ -266,9 +276,7 @@ class _Comparison:
 
         def replay() -> None:
             self._wait()
-            self._graph.replay()
-            self._wait()
-            results = self._read()
+            results = self._replay()
             for it in verdicts:
                 now = it.tensor if it.path is None else results.get(it.path, it.tensor)
                 it.tensor = now if now.shape == it.tensor.shape else it.tensor

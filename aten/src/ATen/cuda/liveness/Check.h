@@ -7,9 +7,12 @@
 // How a layer adds a kind of finding. See Note [CUDA graph input liveness].
 namespace c10::cuda::liveness {
 
-// What is known of a graph when its capture ends. `record`, `inputs` and
+class GraphChecker;
+
+// What is known of a graph when its capture ends. The first three and
 // `coverage` last as long as its checks, and the rest only for that moment.
 struct CapturedGraph {
+  GraphChecker& checker;
   Record& record;
   Inputs& inputs;
   const History& history;
@@ -60,6 +63,16 @@ class Check {
   // check need not spend time on them.
   virtual void setDismissed(const std::set<uint64_t>& /*ids*/) {}
   virtual void onLaunched(CUstream /*stream*/) {}
+  // A check may do a replay's work itself. What standInFor() returns is then
+  // launched in place of the graph, so that the generators advance, and
+  // runReplay() follows. Both are called as if they ran Python.
+  virtual bool runsReplays() const {
+    return false;
+  }
+  virtual CUgraphExec standInFor(CUgraphExec graph) {
+    return graph;
+  }
+  virtual void runReplay() {}
   // Appends what has gone wrong already, when the graph is destroyed.
   virtual void collectPastDamage(std::vector<Finding>& /*findings*/) {}
 };
@@ -77,6 +90,8 @@ struct CheckType {
   std::unique_ptr<Check> (*make)(const CapturedGraph& graph) = nullptr;
   // May be null. It is called on the thread that begins the capture.
   std::shared_ptr<OpObserver> (*observe)() = nullptr;
+  // Its word also turns on the checks of this word that have a later rank.
+  std::string_view implies;
 };
 
 template <typename Type>

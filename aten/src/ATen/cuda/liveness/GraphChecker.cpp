@@ -6,7 +6,6 @@
 #include <c10/cuda/liveness/CauseOfFree.h>
 #include <c10/cuda/liveness/Stacks.h>
 #include <c10/util/Logging.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
@@ -111,8 +110,10 @@ GraphChecker::GraphChecker(Mode mode, Request request)
     // The capture may clear one after its last use.
     appendWorkspaces(workspaces_);
     std::vector<Part> parts;
+    std::set<std::string_view> words(mode_.words.begin(), mode_.words.end());
     for (const CheckType& type : checkTypes()) {
-      if (type.word.empty() || mode_.words.count(type.word) != 0) {
+      if (type.word.empty() || words.count(type.word) != 0) {
+        words.insert(type.implies);
         parts.push_back({type, type.observe ? type.observe() : nullptr});
       }
     }
@@ -209,6 +210,9 @@ void GraphChecker::captureEnded(CUgraph graph, ArrayRef<PoolId> other_pools) {
     inputs_.watched.clear();
     blind_ = true;
   }
+  for (const Part& part : parts_) {
+    runner_ = part.check->runsReplays() ? part.check.get() : runner_;
+  }
   always_asks_ = !mode_.words.empty() || (required_ && blind_);
   captured_ = true;
   // Otherwise it is about to get an error that says the same.
@@ -237,6 +241,7 @@ void GraphChecker::makeChecks(Capture& capture, ArrayRef<PoolId> pools) {
                                           : std::make_unique<TensorFinder>();
   Unowned unowned = watchOwners(*tensors, *record_, inputs_);
   CapturedGraph graph{
+      *this,
       *record_,
       inputs_,
       history,
@@ -361,6 +366,9 @@ void GraphChecker::dismiss(ArrayRef<Finding> findings, size_t rules) {
 }
 
 void GraphChecker::afterReplay() {
+  if (hasStandIn()) {
+    runner_->runReplay();
+  }
   if (always_asks_) {
     forEachCheck([](Check& check, CUstream on) { check.onLaunched(on); });
   }

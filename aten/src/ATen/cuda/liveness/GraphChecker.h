@@ -28,6 +28,7 @@
 
 #include <ATen/cuda/liveness/Check.h>
 #include <c10/cuda/liveness/Mode.h>
+#include <c10/util/ScopeExit.h>
 
 namespace c10::cuda::liveness {
 
@@ -81,9 +82,28 @@ class TORCH_CUDA_CPP_API GraphChecker {
       decideOnReplay();
     }
   }
+  // Keep the result while the graph is launched. See Check::runsReplays().
+  template <typename Graph>
+  auto standIn(Graph& graph, CUgraphExec& executable) {
+    CUgraphExec own = nullptr;
+    if (hasStandIn()) {
+      if (executable == nullptr) {
+        instantiate(graph, 0);
+      }
+      own = std::exchange(executable, runner_->standInFor(executable));
+    }
+    return make_scope_exit([&executable, own] {
+      if (own != nullptr) {
+        executable = own;
+      }
+    });
+  }
+  bool hasStandIn() const {
+    return captured_ && runner_ != nullptr;
+  }
   // The graph was launched on its device's current stream.
   void afterReplay();
-  // While it is false, those two do nothing.
+  // While it is false, those do nothing.
   bool needsAttention() const {
     return always_asks_ || inputs_.watched.hasNewDeaths() || has_dismissals_;
   }
@@ -133,6 +153,14 @@ class TORCH_CUDA_CPP_API GraphChecker {
     std::unique_ptr<Check> check;
   };
 
+  // Only releases with keep_graph=True leave that to the first replay.
+  template <typename Graph>
+  static auto instantiate(Graph& graph, int) -> decltype(graph.instantiate()) {
+    graph.instantiate();
+  }
+  template <typename Graph>
+  static void instantiate(Graph& /*graph*/, long /*fallback*/) {}
+
   void makeChecks(Capture& capture, ArrayRef<PoolId> pools);
   template <typename Visit>
   bool forEachCheck(const Visit& visit);
@@ -164,6 +192,7 @@ class TORCH_CUDA_CPP_API GraphChecker {
   std::vector<BlockPtr> graph_allocations_;
   Inputs inputs_;
   std::vector<Part> parts_;
+  Check* runner_ = nullptr;
   // The kind and the input of each finding that the handler has let pass, and
   // the version of the rules under which it did.
   std::set<std::pair<std::string_view, uint64_t>> dismissed_;
@@ -184,6 +213,7 @@ class GraphChecker {
   template <typename... Unused> void captureBegan(const Unused&...) {}
   template <typename... Unused> void captureEnded(const Unused&...) {}
   void beforeReplay() {}
+  template <typename... Unused> int standIn(const Unused&...) { return 0; }
   void afterReplay() {}
   void checkNow() {}
   bool hasFailed() { return true; }

@@ -9,7 +9,7 @@ namespace {
 // NOLINTNEXTLINE(google-build-using-namespace)
 using namespace c10::cuda::liveness;
 
-auto outputsOf(const GraphChecker& checker) {
+auto liveBlocksOf(const GraphChecker& checker) {
   const Record& record = checker.record();
   std::vector<std::tuple<Address, size_t, std::string>> outputs;
   for (const Allocation& each :
@@ -64,7 +64,14 @@ const Layer kCompareLayer([](py::module& module) {
       .def(
           "note_launches",
           [](GraphChecker& it, const py::args&) { it.noteLaunches(); })
-      .def("outputs", outputsOf, NoGil());
+      .def("outputs", liveBlocksOf, NoGil());
+  module.def(
+      "launch_allocations",
+      [](Address graph) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        launchAllocations(reinterpret_cast<CUgraph>(graph));
+      },
+      NoGil());
   module.def(
       "request_private_capture", [] { threadRequest().is_private = true; });
   module.def(

@@ -16,6 +16,11 @@ TORCH_CUDA_CPP_API std::set<OpModes> modesOf(GraphChecker& graph);
 // another graph.
 TORCH_CUDA_CPP_API void compare(GraphChecker& graph, GraphChecker& again);
 
+// CUDA refuses to free what a graph allocates until that has been launched, and
+// PyTorch then aborts. This launches it with all its work turned off, unless it
+// has a node that cannot be.
+TORCH_CUDA_CPP_API void launchAllocations(CUgraph graph);
+
 // Runs `release`, which destroys a graph that was captured on `stream`. The
 // cuBLAS workspaces in its pool go with it, and all others stay.
 TORCH_CUDA_CPP_API void releaseWithOwnWorkspaces(

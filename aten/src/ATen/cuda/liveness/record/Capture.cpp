@@ -151,7 +151,8 @@ struct OpCallback {
               function,
               type,
               is_outermost,
-              entry.type != nullptr ? &entry : nullptr};
+              entry.type != nullptr ? &entry : nullptr,
+              entry.type != nullptr ? op->index : kNone};
           for (const auto& observer : capture->observers_) {
             observer->onOp(start, *capture);
           }
@@ -250,6 +251,9 @@ std::shared_ptr<Capture> Capture::open(
   record->opened = AllocationTable::global().openCapture(
       record->is_detailed ? std::nullopt : std::optional(record->pool));
   auto give_up = make_scope_exit([&] { capture->close(); });
+  for (const auto& observer : capture->observers_) {
+    observer->onOpen(capture);
+  }
   OpCallback::changeCaptures([&](auto& all) { all.push_back(capture); });
   give_up.release();
   return capture;
@@ -260,11 +264,10 @@ std::optional<CaptureInfo> Capture::info() const {
   return info && info->id == id_ ? std::move(info) : std::nullopt;
 }
 
-void Capture::markCurrentStream() {
+bool Capture::markCurrentStream() {
   CUstream stream = getCurrentCUDAStream(origin.device_index()).stream();
-  if (const auto info = captureInfo(stream); info && info->id == id_) {
-    log.mark(stream, *info);
-  }
+  const auto info = captureInfo(stream);
+  return info && info->id == id_ && log.mark(stream, *info);
 }
 
 void Capture::readNodes(CUgraph graph) {
@@ -285,6 +288,11 @@ void Capture::readNodes(CUgraph graph) {
     coverage_->note(std::move(gap));
   }
   has_read_nodes_ = true;
+  for (const auto& observer : observers_) {
+    coverage_->attempt("what a further check needs", [&] {
+      observer->onNodesRead(*record_);
+    });
+  }
 }
 
 // The caller's reference keeps the capture from dying under a lock.

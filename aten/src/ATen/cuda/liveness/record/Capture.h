@@ -15,15 +15,19 @@ struct OpStart {
   bool is_outermost;
   // A copy of its entry. Null if it is not logged.
   const Op* op;
+  Index index;
 };
 
 // Lets a layer hear of each op of a detailed capture, and of the outermost ops
 // of any other. It runs on the op's thread, which may not work for the capture.
 struct OpObserver {
   virtual ~OpObserver() = default;
+  virtual void onOpen(const std::shared_ptr<Capture>& /*capture*/) {}
   virtual void onOp(const OpStart& /*start*/, Capture& /*capture*/) {}
   // The calling thread may just have used an input for the first time.
   virtual void onNewInput() {}
+  // The record's handles are valid only until it returns.
+  virtual void onNodesRead(const Record& /*record*/) {}
 };
 
 // One capture under way. While any is open, a RecordFunction callback logs the
@@ -43,8 +47,9 @@ class TORCH_CUDA_CPP_API Capture {
 
   // Nothing once the capture has ended or failed.
   std::optional<CaptureInfo> info() const;
-  // The calling thread may just have launched outside any op.
-  void markCurrentStream();
+  // The calling thread may just have launched outside any op. Returns whether
+  // it has.
+  bool markCurrentStream();
   // Fills in the record's nodes. No other thread may be adding to the graph.
   void readNodes(CUgraph graph);
   bool hasReadNodes() const {

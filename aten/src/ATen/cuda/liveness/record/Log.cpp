@@ -87,20 +87,22 @@ void Log::addMark(Mark mark, std::unique_lock<std::mutex>& lock) {
   }
 }
 
-void Log::mark(CUstream stream, const CaptureInfo& info) {
+bool Log::mark(CUstream stream, const CaptureInfo& info) {
   std::unique_lock lock(mutex_);
   if (is_closed_) {
-    return;
+    return false;
   }
   Place& place = placeOf(stream);
   const Tick now = AllocationTable::global().now();
   const Tick last = std::exchange(place.looked_at, now);
-  if (place.frontier != info.frontier) {
-    place.frontier = info.frontier;
-    addMark(
-        {info.frontier, kNone, listed_at_, last, now, info.id != capture_id_},
-        lock);
+  if (place.frontier == info.frontier) {
+    return false;
   }
+  place.frontier = info.frontier;
+  addMark(
+      {info.frontier, kNone, listed_at_, last, now, info.id != capture_id_},
+      lock);
+  return true;
 }
 
 size_t Log::markWholeGraph(CUgraph graph) {

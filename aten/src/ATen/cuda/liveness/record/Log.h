@@ -39,8 +39,9 @@ class Log {
     return std::this_thread::get_id() == first_thread_;
   }
 
-  // These credit new nodes to the op that the calling thread is running.
-  void mark(CUstream stream, const CaptureInfo& info);
+  // These credit new nodes to the op that the calling thread is running. The
+  // first returns whether the stream has any.
+  bool mark(CUstream stream, const CaptureInfo& info);
   // It covers every stream, and costs as much as the whole graph. It does
   // nothing once another thread may be adding nodes. Returns their number.
   size_t markWholeGraph(CUgraph graph);

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/cuda/liveness/stepping/Stepper.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace torch::cuda::liveness {
+
+// A profile function for the capturing thread. It notices a launch outside any
+// op while its line is still running, and finds its tensors in the frames.
+class C10_HIDDEN LaunchSpotter final
+    : public c10::cuda::liveness::TensorSpotter {
+ public:
+  using Tensors = decltype(c10::cuda::liveness::Sights::tensors);
+
+  void onOpen(
+      const std::shared_ptr<c10::cuda::liveness::Capture>& capture) override;
+  Tensors takeTensors() override;
+  // False once the capture is over.
+  bool onEvent(py::handle frame);
+
+ private:
+  std::mutex mutex_;
+  bool has_opened_ = false;
+  std::weak_ptr<c10::cuda::liveness::Capture> capture_;
+  Tensors tensors_;
+};
+
+} // namespace torch::cuda::liveness

@@ -1,0 +1,67 @@
+"""One step of a graph's plan, and what may watch it run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from .._findings import Use
+from .._frames import format_place
+from .._text import short_symbol
+from . import Step
+
+
+if TYPE_CHECKING:
+    from .._tracker import Tracker
+
+
+class Planned:
+    def __init__(self, tracker: Tracker, position: int, plan: Any) -> None:
+        """`plan` is a ReplayStep of Plan.h."""
+        self.tracker, self.position, self.plan = tracker, position, plan
+
+    @functools.cached_property
+    def uses(self) -> tuple[Use, ...]:
+        """One for each kernel, and at least one."""
+        uses: tuple[Use, ...] = self.tracker.checker.uses_of(self.plan)
+        return uses
+
+    @property
+    def name(self) -> str:
+        other = "the graph" if self.plan.is_whole() else "a copy or fill"
+        return self.uses[0].op or short_symbol(self.uses[0].kernel) or other
+
+    def describe(self) -> str:
+        place = format_place(self.uses[0].stacks.python)
+        backward = f" in {self.plan.backward}" if self.plan.backward else ""
+        return self.name + backward + (f", at {place}" if place else "")
+
+    def for_user(self, has_outputs: bool) -> Step:
+        kernels = tuple(it.kernel for it in self.uses if it.kernel)
+        outputs = tuple(it.tensor() for it in self.plan.outputs if has_outputs)
+        return Step(self.name, kernels, self.uses[0].stacks, outputs)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """The program's modes have no say in a watcher's own ops."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+class Watcher:
+    """Hears of each step of one replay that runs alone."""
+
+    def before(self, step: Planned) -> None:
+        pass
+
+    def after(self, step: Planned) -> None:
+        pass
