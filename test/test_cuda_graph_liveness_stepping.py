@@ -23,6 +23,7 @@ from graph_liveness_utils import (
     rand,
     run_python,
     SIMULATED,
+    struct_kernel,
     this_line,
 )
 
@@ -198,7 +199,11 @@ class TestSteps(LivenessTestCase):
         line, (graph, _) = this_line() - 4, stepped(work)
         self.assertEqual(
             [
-                (it.name, lines_in(it.stacks)[-1], [(y.dtype, y.shape) for y in it.outputs])
+                (
+                    it.name,
+                    lines_in(it.stacks)[-1],
+                    [(y.dtype, y.shape) for y in it.outputs],
+                )
                 for it in graph.steps()
             ],
             [
@@ -321,6 +326,21 @@ class TestSteps(LivenessTestCase):
         flag.fill_(1)
         self.assertEqual(firsts([out]), [3])
 
+    @needs("cuda.bindings")
+    def test_noticing_a_launch_keeps_no_tensor_alive(self):
+        launch, x = struct_kernel(1), rand(8)
+
+        def work():
+            y = x.clone()
+            launch(y.data_ptr(), 8)
+            address = y.data_ptr()
+            del y
+            return x.clone().data_ptr() == address
+
+        graph, was_reused = stepped(work, warmups=0)
+        self.assertTrue(was_reused)
+        self.assertEqual([it.outputs[0].shape for it in graph.steps()], [(8,)] * 3)
+
     def test_nothing_outlives_the_capture_or_the_graph(self):
         graph, _ = chain(word="nan")
         self.assertIsNone(sys.getprofile())
@@ -339,10 +359,14 @@ class TestNans(LivenessTestCase):
             action()
         (finding,) = caught.exception.findings
         self.assertEqual(finding.kind, "first-nan")
-        self.assertEqual(str(caught.exception).split("\n")[0], "CUDA graph replay wrote a NaN.")
+        self.assertEqual(
+            str(caught.exception).split("\n")[0], "CUDA graph replay wrote a NaN."
+        )
         return finding
 
-    @parametrize("dtype", [torch.float, torch.bfloat16, torch.cfloat, torch.float8_e5m2])
+    @parametrize(
+        "dtype", [torch.float, torch.bfloat16, torch.cfloat, torch.float8_e5m2]
+    )
     def test_rows_input_and_line_at_every_replay(self, dtype):
         model, values = nn.Module(), torch.zeros(6, 4)
         model.register_buffer("table", values.to(dtype).cuda())
@@ -360,7 +384,9 @@ class TestNans(LivenessTestCase):
                 f"An input already held NaN: src=`table` {layout}",
             )
         self.assertEqual(lines_in(finding.input.uses[0].stacks)[-1], line)
-        self.assertEqual(out.cpu().view(torch.uint8), values.to(dtype).view(torch.uint8))
+        self.assertEqual(
+            out.cpu().view(torch.uint8), values.to(dtype).view(torch.uint8)
+        )
         model.table.copy_(torch.zeros(6, 4).to(dtype))
         graph.replay()
 
@@ -411,7 +437,9 @@ class TestNans(LivenessTestCase):
         x[1] = 0
         for _ in range(2):
             finding = self.found_by(graph.replay)
-            self.assertEqual((finding.input.name, finding.cause), ("aten::log_", "made"))
+            self.assertEqual(
+                (finding.input.name, finding.cause), ("aten::log_", "made")
+            )
             self.assertRegex(finding.problem, "row 1 of .*No input held NaN")
 
     @needs_values
@@ -505,7 +533,9 @@ class TestFaults(LivenessTestCase):
         return done.stdout, finding
 
     def line_of(self, finding):
-        frames = [it for it in finding.input.uses[0].stacks.python if "<string>" in it.file]
+        frames = [
+            it for it in finding.input.uses[0].stacks.python if "<string>" in it.file
+        ]
         return FAULT.split("\n")[frames[-1].line - 1].strip()
 
     def test_an_index_out_of_bounds(self):
@@ -525,7 +555,8 @@ class TestFaults(LivenessTestCase):
         program = {"valid": "x.data_ptr()", "work": "clear", "kernel": "clear_each"}
         text, finding = self.fault("step", **program)
         self.assertRegex(
-            text, r"(?s)illegal memory access.*tensors are int64\[2\].*kernel clear_each"
+            text,
+            r"(?s)illegal memory access.*tensors are int64\[2\].*kernel clear_each",
         )
         self.assertEqual(self.line_of(finding), "clear_each[(2,)](rows, SIZE=8)")
 
@@ -564,7 +595,9 @@ class TestResults(LivenessTestCase):
             cache[16:].copy_(x)
 
         line, (graph, _) = this_line() - 3, stepped(work, warmups=0)
-        problem = self.problem(graph, lambda: ([cache[i : i + 8].copy_(x) for i in (0, 16)], ())[1], ())
+        problem = self.problem(
+            graph, lambda: ([cache[i : i + 8].copy_(x) for i in (0, 16)], ())[1], ()
+        )
         self.assertRegex(problem, rf"written by aten::copy_, at \S+:{line}\b")
 
     def test_where_the_reference_takes_another_branch(self):

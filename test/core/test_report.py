@@ -34,6 +34,7 @@ from torch.cuda.graph_liveness import (
     Stacks,
     strict,
 )
+from torch.cuda.graph_liveness.strict._modules import _OLD_VALUE
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -69,9 +70,17 @@ def diagnoses():
     source = "".join(file.read_text() for file in sorted(files))
     source = source.replace("kDeadInput", '"dead-input"')
     source = source.replace("kDifferentGraph", '"different-graph"')
+    source = source.replace("kCudaFault", '"cuda-fault"')
     bodies = re.findall(r"constexpr Diagnosis \w+\{(.*?)\};", source, re.S)
     found = [ast.literal_eval(f"({body})") for body in bodies]
+    kind, cause, hint = strict._kinds.REBOUND_PARAMETER
+    found.append((kind, cause, _OLD_VALUE, hint))
     return [dict(zip(("kind", "cause", "problem", "hint"), fields)) for fields in found]
+
+
+def guard_diagnoses():
+    kinds = strict._kinds
+    return [it for it in vars(kinds).values() if isinstance(it, kinds.Diagnosis)]
 
 
 def blocks(kind):
@@ -94,8 +103,8 @@ class TestKinds(TestCase):
     def test_suppressions_know_every_kind(self):
         self.assertEqual(
             {each["kind"] for each in diagnoses()}
-            | {each.kind for each in strict.DIAGNOSES}
-            | {"different-result"},
+            | {each.kind for each in guard_diagnoses()}
+            | {"different-result", "first-nan"},
             set(_native.events_by_kind()),
         )
 

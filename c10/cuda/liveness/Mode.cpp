@@ -48,7 +48,7 @@ Mode parseMode(std::string_view text, std::string_view source) {
   mode.warns = is_among({"warn"});
   std::string more;
   for (const std::string& word : modeWords()) {
-    more += str(word, ", '", word, ",warn', ");
+    more.insert(0, str(word, ", '", word, ",warn', "));
   }
   TORCH_CHECK_VALUE(
       rest.empty() || is_among({"warn", "raise", "1", "on", "true", "yes"}),

@@ -42,7 +42,8 @@ bool isPlannedToFail(const char* name) {
 }
 
 bool usesContext(const char* name) {
-  static const auto& others = *new std::regex("cu(Device|Ctx.*Current|Thread).*");
+  static const auto& others =
+      *new std::regex("cu(Device|Ctx.*Current|Thread).*");
   return !std::regex_match(name, others);
 }
 
@@ -84,7 +85,8 @@ bool isInDevice() {
 }
 
 void noteKernelRun(std::string_view name) {
-  has_faulted |= faulty_kernel[0] != 0 && name.find(faulty_kernel.data()) != name.npos;
+  has_faulted |=
+      faulty_kernel[0] != 0 && name.find(faulty_kernel.data()) != name.npos;
 }
 
 void withoutLock(c10::function_ref<void()> action) {

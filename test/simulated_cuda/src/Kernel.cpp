@@ -53,14 +53,15 @@ void launch(const CUDA_KERNEL_NODE_PARAMS& request, CUstream stream) {
   const double time = millisecondsOf(function, *kept);
   const bool counts = function.name.find("NonZeroOp") != std::string::npos;
   const auto effect = effectOf(function.name, *kept);
-  const auto run = [time, counts, effect, name = function.name](CUstream_st& on) {
-    noteKernelRun(name);
-    if (effect) {
-      effect();
-    }
-    on.end.time += time;
-    on.owes_a_size = on.owes_a_size || counts;
-  };
+  const auto run =
+      [time, counts, effect, name = function.name](CUstream_st& on) {
+        noteKernelRun(name);
+        if (effect) {
+          effect();
+        }
+        on.end.time += time;
+        on.owes_a_size = on.owes_a_size || counts;
+      };
   submit(streamOf(stream), {CU_GRAPH_NODE_TYPE_KERNEL, run, kept});
 }
 
@@ -72,10 +73,11 @@ CUresult cuGraphAddKernelNode(
     const CUgraphNode* after,
     size_t count,
     const CUDA_KERNEL_NODE_PARAMS* request) {
-  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
-    launch(*request, on);
-    return CUDA_SUCCESS;
-  });
+  return addToGraph(
+      __func__, node, graph, {after, after + count}, [&](auto on) {
+        launch(*request, on);
+        return CUDA_SUCCESS;
+      });
 }
 
 // No attribute of a launch is kept.

@@ -205,9 +205,10 @@ CUresult cuGraphAddEventRecordNode(
     const CUgraphNode* after,
     size_t count,
     CUevent event) {
-  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
-    return cuEventRecordWithFlags(event, on, CU_EVENT_RECORD_EXTERNAL);
-  });
+  return addToGraph(
+      __func__, node, graph, {after, after + count}, [&](auto on) {
+        return cuEventRecordWithFlags(event, on, CU_EVENT_RECORD_EXTERNAL);
+      });
 }
 
 CUresult cuGraphAddEventWaitNode(
@@ -216,9 +217,10 @@ CUresult cuGraphAddEventWaitNode(
     const CUgraphNode* after,
     size_t count,
     CUevent event) {
-  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
-    return cuStreamWaitEvent(on, event, CU_EVENT_WAIT_EXTERNAL);
-  });
+  return addToGraph(
+      __func__, node, graph, {after, after + count}, [&](auto on) {
+        return cuStreamWaitEvent(on, event, CU_EVENT_WAIT_EXTERNAL);
+      });
 }
 
 CUresult cuEventQuery(CUevent event) {

@@ -56,13 +56,14 @@ CUresult cuGraphAddMemcpyNode(
     size_t count,
     const CUDA_MEMCPY3D* copy,
     CUcontext /*context*/) {
-  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
-    return cuMemcpyAsync(
-        copy->dstDevice | toAddress(copy->dstHost),
-        copy->srcDevice | toAddress(copy->srcHost),
-        copy->WidthInBytes,
-        on);
-  });
+  return addToGraph(
+      __func__, node, graph, {after, after + count}, [&](auto on) {
+        return cuMemcpyAsync(
+            copy->dstDevice | toAddress(copy->dstHost),
+            copy->srcDevice | toAddress(copy->srcHost),
+            copy->WidthInBytes,
+            on);
+      });
 }
 
 CUresult cuGraphAddMemsetNode(
@@ -72,9 +73,10 @@ CUresult cuGraphAddMemsetNode(
     size_t count,
     const CUDA_MEMSET_NODE_PARAMS* fill,
     CUcontext /*context*/) {
-  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
-    return cuMemsetD8Async(fill->dst, fill->value, fill->width, on);
-  });
+  return addToGraph(
+      __func__, node, graph, {after, after + count}, [&](auto on) {
+        return cuMemsetD8Async(fill->dst, fill->value, fill->width, on);
+      });
 }
 
 CUresult cuGraphAddHostNode(
@@ -83,9 +85,10 @@ CUresult cuGraphAddHostNode(
     const CUgraphNode* after,
     size_t count,
     const CUDA_HOST_NODE_PARAMS* host) {
-  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
-    return cuLaunchHostFunc(on, host->fn, host->userData);
-  });
+  return addToGraph(
+      __func__, node, graph, {after, after + count}, [&](auto on) {
+        return cuLaunchHostFunc(on, host->fn, host->userData);
+      });
 }
 
 CUresult cuGraphAddBatchMemOpNode(
@@ -94,9 +97,10 @@ CUresult cuGraphAddBatchMemOpNode(
     const CUgraphNode* after,
     size_t count,
     const CUDA_BATCH_MEM_OP_NODE_PARAMS* batch) {
-  return addToGraph(__func__, node, graph, {after, after + count}, [&](auto on) {
-    return cuStreamBatchMemOp(on, batch->count, batch->paramArray, 0);
-  });
+  return addToGraph(
+      __func__, node, graph, {after, after + count}, [&](auto on) {
+        return cuStreamBatchMemOp(on, batch->count, batch->paramArray, 0);
+      });
 }
 
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size) {
@@ -147,7 +151,9 @@ CUresult cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream handle) {
     allocation.bytesize = size;
     *address = allocation.dptr =
         allocateInOrder(stream.context, size, stream.end.capture != nullptr);
-    const auto run = [at = *address](CUstream_st&) { noteLaunchOfAllocation(at); };
+    const auto run = [at = *address](CUstream_st&) {
+      noteLaunchOfAllocation(at);
+    };
     submit(stream, {CU_GRAPH_NODE_TYPE_MEM_ALLOC, run, allocation});
   });
 }

@@ -33,7 +33,7 @@ def _parse(text: str, source: str) -> str:
         return ",".join(words + ["warn"] * (rest == "warn")) or "raise"
     if not words and rest in ("", "default", *NO):
         return "off" if rest in NO else "default"
-    more = "".join(f"{it}, '{it},warn', " for it in sorted(_layers.mode_words))
+    more = "".join(f"{it}, '{it},warn', " for it in sorted(_layers.mode_words)[::-1])
     raise ValueError(
         f"{source} is '{text}'. The valid values are 0, 1, warn, {more}and default."
     )

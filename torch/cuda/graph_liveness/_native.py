@@ -45,7 +45,8 @@ def events_by_kind() -> dict[str, str]:
     """What each kind of finding calls its event. A build with no checker has none."""
     if why_missing():
         return {}
-    return {**native().events_by_kind(), **_layers.events_by_kind}
+    in_cpp = native().events_by_kind()
+    return in_cpp | _layers.events_by_kind | in_cpp
 
 
 def parse_kind(text: str) -> str:

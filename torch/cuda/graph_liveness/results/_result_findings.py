@@ -106,7 +106,9 @@ class Findings:
         is_trained = subject.key in self._footprint.roles
         return is_trained or (is_integer and subject.path is None)
 
-    def _add_difference(self, subject: Subject, verdict: Verdict, sentences: dict[Span, list[str]]) -> None:
+    def _add_difference(
+        self, subject: Subject, verdict: Verdict, sentences: dict[Span, list[str]]
+    ) -> None:
         difference, name = self._differences[subject], self._name(subject)
         cause, role = difference.cause(), self._footprint.roles.get(subject.key)
         if verdict is Verdict.UNSTEADY:
@@ -116,7 +118,9 @@ class Findings:
         key = (
             subject.span.address if subject.path is None else self._key_of(subject.path)
         )
-        problem = ". ".join([difference.problem(name), *sentences.get(difference.first, ())])
+        problem = ". ".join(
+            [difference.problem(name), *sentences.get(difference.first, ())]
+        )
         self._add(subject.key, key, subject.tensor, name, cause, problem)
 
     @staticmethod

@@ -71,10 +71,10 @@ def steps(self: Graph) -> Iterator[Step]:
 def _follow(tracker: Tracker) -> Callable[[Tracker], None] | None:
     if _WORDS.isdisjoint(tracker.mode):
         return None
-    # It takes itself away if the capture fails.
-    spotter = native().spot_launches(tracker.handler)
-    if sys.getprofile() is None:
-        sys.setprofile(spotter)
+    spotter = native().LaunchSpotter(tracker.handler)
+    # One that is still there belongs to a capture which was refused.
+    if isinstance(sys.getprofile(), (type(None), type(spotter))):
+        spotter()
     return functools.partial(_end, spotter)
 
 

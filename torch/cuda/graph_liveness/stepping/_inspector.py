@@ -163,7 +163,9 @@ class Inspector(_inspector.Inspector):
         if eager:
             self._first = first.sentence
 
-    def explain(self, elements: Sequence[Span], rewind: Callable[[], None] | None) -> dict[Span, list[str]]:
+    def explain(
+        self, elements: Sequence[Span], rewind: Callable[[], None] | None
+    ) -> dict[Span, list[str]]:
         writers = _Writers(elements)
         if rewind:
             with unobserved():

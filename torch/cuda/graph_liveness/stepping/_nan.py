@@ -40,7 +40,9 @@ class _Output:
             self._before = readable(real(tensor)).clone()
             self._was_nan = widened(self._before).isnan()
             if view.is_fresh:
-                marked = bits_of(self._before).masked_fill(self._was_nan, mark_for(tensor))
+                marked = bits_of(self._before).masked_fill(
+                    self._was_nan, mark_for(tensor)
+                )
                 set_bits(real(tensor), marked)
 
     def had_nan(self) -> bool:

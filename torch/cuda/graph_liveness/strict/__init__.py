@@ -1,11 +1,9 @@
 """The layer that guards the modules and optimizers of a strict graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from .. import _layers, _tracker
-from ._kinds import DIAGNOSES
+from . import _kinds
 
 
 __all__: list[str] = []
@@ -21,4 +19,6 @@ def _follow(tracker: _tracker.Tracker) -> Callable[[_tracker.Tracker], None] | N
 
 _tracker.followers.append(_follow)
 _layers.mode_words.add("strict")
-_layers.events_by_kind.update({it.kind: "Change" for it in DIAGNOSES})
+for _it in vars(_kinds).values():
+    if isinstance(_it, _kinds.Diagnosis):
+        _layers.events_by_kind[_it.kind] = "Change"

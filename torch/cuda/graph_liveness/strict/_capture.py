@@ -1,7 +1,5 @@
 """Opens the log of a strict capture, and makes guards from it at the end."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,9 +7,10 @@ from typing import Any
 
 import torch
 
+from .._native import native
 from .._tracker import Tracker
 from .._weak import WeakTable
-from ._guard import Guards, native
+from ._guard import Guards
 from ._module_log import ModuleLog
 from ._optimizers import guard_optimizer
 

@@ -1,23 +1,19 @@
 """What a guard is, and how a graph's guards are asked. GuardCheck.cpp asks them."""
 
-from __future__ import annotations
-
 import functools
 import reprlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .. import _native
+from .._native import native
 from .._text import printable
 from .._weak import WeakTable
 from ._kinds import Diagnosis
 
 
-# With this layer's bindings, which GuardBindings.cpp lists.
-native: Callable[[], Any] = _native.native
 # A name, what completes it, and an input without which it no longer matters, or 0.
 Failure = tuple[Diagnosis, str, str, int]
 

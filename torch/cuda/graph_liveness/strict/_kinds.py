@@ -55,15 +55,15 @@ SELECTED_SUBMODULE = Diagnosis(
     "The graph still runs the module that was selected at the capture. Copy the other "
     "one's weights into it, or capture a graph for each.",
 )
-# GuardCheck.cpp has its texts.
-REBOUND_PARAMETER = Diagnosis("rebound-parameter", "", "")
+REBOUND_PARAMETER = Diagnosis(
+    "rebound-parameter",
+    "rebound",
+    "The graph still reads the old value. Update it in place with copy_(), load state "
+    "without assign=True, or capture the graph again.",
+)
 REBOUND_ATTRIBUTE = Diagnosis(
     "rebound-attribute",
     "rebound",
     "The graph still reads the old tensor. Update it in place with copy_(), or capture "
     "the graph again.",
 )
-
-DIAGNOSES = [
-    it for it in [*globals().values()] if isinstance(it, Diagnosis) and it.hint
-]

@@ -1,17 +1,16 @@
 """Guards the modules that a strict capture called, or whose tensors it used."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module, ModuleDict
 
+from .._native import native
 from .._tracker import Tracker
 from ..names import named_owners
 from . import _modules as guards
-from ._guard import Guard, native, parts_of
+from ._guard import Guard, parts_of
 
 
 class ModuleLog:

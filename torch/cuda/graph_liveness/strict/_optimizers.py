@@ -1,12 +1,11 @@
 """Guards on an optimizer that stepped in a strict capture."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
+from .._native import native
 from . import _kinds as kinds
-from ._guard import address_in, describe, Failure, Guard, native, parts_of
+from ._guard import address_in, describe, Failure, Guard, parts_of
 
 
 # They choose among ways to compute the same step.

@@ -36,7 +36,8 @@ void append(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   }
 }
 
-std::unique_ptr<at::ObserverContext> onEagerStart(const at::RecordFunction& call) {
+std::unique_ptr<at::ObserverContext> onEagerStart(
+    const at::RecordFunction& call) {
   const OpType& type = typeOf(call);
   if (is_in_op || type.kind != OpKind::Aten ||
       type.role == OpType::Role::Idle || type.role == OpType::Role::Allocates) {

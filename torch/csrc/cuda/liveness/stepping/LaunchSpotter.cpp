@@ -30,11 +30,21 @@ void spot(py::handle value, Tick now, LaunchSpotter::Tensors& found) {
   }
 }
 
+py::list variablesOf(py::handle frame) {
+  const py::object variables = frame.attr("f_locals");
+  py::list values(variables.attr("values")());
+  // Before 3.13 a function's frame keeps that copy, and so its tensors.
+  if (PyDict_CheckExact(variables.ptr()) && variables.ref_count() == 2 &&
+      (frame.attr("f_code").attr("co_flags").cast<int>() & CO_OPTIMIZED) != 0) {
+    PyDict_Clear(variables.ptr());
+  }
+  return values;
+}
+
 LaunchSpotter::Tensors tensorsIn(py::object frame, Tick now) {
   LaunchSpotter::Tensors found;
   for (int i = 0; i < kMostFrames && !frame.is_none() && found.empty(); ++i) {
-    for (const py::handle value :
-         py::list(frame.attr("f_locals").attr("values")())) {
+    for (const py::handle value : variablesOf(frame)) {
       spot(value, now, found);
       if ((PyTuple_CheckExact(value.ptr()) || PyList_CheckExact(value.ptr())) &&
           py::len(value) <= kMostItems) {
@@ -49,6 +59,25 @@ LaunchSpotter::Tensors tensorsIn(py::object frame, Tick now) {
 }
 
 } // namespace
+
+// sys.setprofile() would write each frame's copy of its variables back.
+void LaunchSpotter::install(py::handle self) {
+  const auto on_event =
+      [](PyObject* self, PyFrameObject* frame, int, PyObject*) {
+        const py::error_scope pending_error;
+        try {
+          if (!py::cast<LaunchSpotter&>(self).onEvent(
+                  reinterpret_cast<PyObject*>(frame))) {
+            PyEval_SetProfile(nullptr, nullptr);
+          }
+        } catch (const std::exception&) {
+          // The launch is then noticed at the next op, with no tensors.
+          return 0;
+        }
+        return 0;
+      };
+  PyEval_SetProfile(on_event, self.ptr());
+}
 
 void LaunchSpotter::onOpen(const std::shared_ptr<Capture>& capture) {
   const std::lock_guard lock(mutex_);

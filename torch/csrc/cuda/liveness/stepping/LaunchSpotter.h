@@ -15,10 +15,14 @@ class C10_HIDDEN LaunchSpotter final
   void onOpen(
       const std::shared_ptr<c10::cuda::liveness::Capture>& capture) override;
   Tensors takeTensors() override;
+  // Makes this object of Python's the thread's profile function, which takes
+  // itself away once the capture is over.
+  static void install(py::handle self);
+
+ private:
   // False once the capture is over.
   bool onEvent(py::handle frame);
 
- private:
   std::mutex mutex_;
   bool has_opened_ = false;
   std::weak_ptr<c10::cuda::liveness::Capture> capture_;

@@ -129,18 +129,17 @@ void bindSteps(py::module& module) {
 
 const Layer kStepBindings([](py::module& module) {
   bindSteps(module);
-  module.def("spot_launches", [](PythonHandler& handler) {
-    const auto spotter = std::make_shared<LaunchSpotter>();
-    handler.observers.push_back(spotter);
-    // Dynamo would compile a function of Python's.
-    return py::cpp_function(
-        [weak = std::weak_ptr(spotter)](py::handle frame, const py::args&) {
-          if (const auto alive = weak.lock();
-              !alive || !alive->onEvent(frame)) {
-            PyEval_SetProfile(nullptr, nullptr);
-          }
-        });
-  });
+  py::class_<LaunchSpotter, std::shared_ptr<LaunchSpotter>>(
+      module, "LaunchSpotter", py::module_local())
+      .def(py::init([](PythonHandler& handler) {
+        auto spotter = std::make_shared<LaunchSpotter>();
+        handler.observers.push_back(spotter);
+        return spotter;
+      }))
+      // A program that restores its profile function then calls it.
+      .def("__call__", [](py::handle self, const py::args&) {
+        LaunchSpotter::install(self);
+      });
   module.def("open_eager_log", &EagerLog::open);
   module.def("close_eager_log", [] {
     py::list entries;
@@ -149,16 +148,14 @@ const Layer kStepBindings([](py::module& module) {
     }
     return entries;
   });
-  module.def(
-      "set_all_bits",
-      [](Address address, size_t size) {
-        C10_CUDA_CHECK(cudaMemsetAsync(
-            // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            reinterpret_cast<void*>(address),
-            0xFF,
-            size,
-            c10::cuda::getCurrentCUDAStream()));
-      });
+  module.def("set_all_bits", [](Address address, size_t size) {
+    C10_CUDA_CHECK(cudaMemsetAsync(
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        reinterpret_cast<void*>(address),
+        0xFF,
+        size,
+        c10::cuda::getCurrentCUDAStream()));
+  });
 });
 
 } // namespace

@@ -5,7 +5,6 @@
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 #include <torch/csrc/cuda/liveness/names/Callers.h>
 #include <torch/csrc/cuda/liveness/names/Modules.h>
-#include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 
 namespace torch::cuda::liveness {
 namespace {
@@ -53,13 +52,6 @@ void keepCallsVisible([[maybe_unused]] bool wanted) {
     _PyInterpreterState_SetEvalFrameFunc(python, wanted ? ours : plain);
   }
 #endif
-}
-
-std::unique_ptr<at::ObserverContext> onRange(const at::RecordFunction& range) {
-  if (std::string_view(range.name()) == "TorchDynamo Cache Lookup") {
-    tellOpenLogs([](CallLog& log) { log.ran_compiled_code = true; });
-  }
-  return nullptr;
 }
 
 // What the op was told of training, if that decides what it computes.
@@ -123,8 +115,6 @@ void CallLog::open(const std::shared_ptr<CallLog>& log) {
   }
   logs_of_thread.push_back(log);
   log->noteCallers({});
-  log->on_compiled_code_ = at::addGlobalCallback(
-      at::RecordFunctionCallback(onRange).scopes({at::RecordScope::FUNCTION}));
   log->is_open = true;
   ++open_logs;
   keepCallsVisible(true);
@@ -132,30 +122,27 @@ void CallLog::open(const std::shared_ptr<CallLog>& log) {
 
 void CallLog::close() {
   if (is_open.exchange(false)) {
-    at::removeCallback(on_compiled_code_);
     keepCallsVisible(--open_logs != 0);
   }
 }
 
-CallLog::~CallLog() {
-  close();
-}
-
-void CallLog::onOp(
-    const c10::cuda::liveness::OpStart& start,
-    c10::cuda::liveness::Capture& /*capture*/) {
+void CallLog::onOp(const OpStart& start, Capture& /*capture*/) {
+  const bool is_own_thread = PyThread_get_thread_ident() == thread_;
+  if (is_own_thread && start.type.name == "TorchDynamo Cache Lookup") {
+    ran_compiled_code = true;
+  }
   const auto* op = start.op;
   if (op == nullptr || !op->is_captured || op->is_autograd_node ||
       !canUsePython() || PyGILState_GetThisThreadState() == nullptr) {
     return;
   }
-  const std::optional<bool> training = trainingFlagOf(
-      start.type.name, c10::cuda::liveness::inputsOf(start.function));
+  const std::optional<bool> training =
+      trainingFlagOf(start.type.name, inputsOf(start.function));
   if (op->is_in_aten_op && !training.has_value()) {
     return;
   }
   const Trace& at = op->trace;
-  if (PyThread_get_thread_ident() == thread_ && !training.has_value()) {
+  if (is_own_thread && !training.has_value()) {
     const std::lock_guard lock(mutex_);
     for (const uintptr_t module : running_) {
       traces_.emplace(module, at);
@@ -235,7 +222,7 @@ void CallLog::noteStep(py::handle optimizer, bool starts) {
     const py::object now = freeze(attributes);
     steps[id] = py::list(
         py::make_tuple(py::weakref(optimizer), have_gradients, now, now));
-    const Trace trace = c10::cuda::liveness::captureTrace(/*with_cpp=*/false);
+    const Trace trace = captureTrace(/*with_cpp=*/false);
     const std::lock_guard lock(mutex_);
     traces_[idOf(optimizer)] = trace;
   }

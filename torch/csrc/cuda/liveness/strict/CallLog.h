@@ -1,16 +1,14 @@
 #pragma once
 
 #include <ATen/cuda/liveness/record/Capture.h>
-#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
+#include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 
-#include <atomic>
 #include <list>
-#include <mutex>
 
 namespace torch::cuda::liveness {
 
-using c10::cuda::liveness::Trace;
+using namespace c10::cuda::liveness; // NOLINT(google-*-using-namespace)
 
 enum class Event : uint8_t { Call, Assign, Step };
 
@@ -19,18 +17,19 @@ enum class Event : uint8_t { Call, Assign, Step };
 // and on what a class holds, and would compile again inside the capture.
 void reportCallsOf(py::handle function, uint8_t event);
 
-// What a strict capture was seen to do. Objects are known by their ids. It runs
-// none of the program's code. Create and destroy it with the GIL.
-class C10_HIDDEN CallLog : public c10::cuda::liveness::OpObserver {
+// What a strict capture was seen to do, and the guards that Python then makes.
+// Objects are known by their ids. Create and destroy it with the GIL.
+class C10_HIDDEN CallLog : public OpObserver {
  public:
   // It hears of the events on the calling thread until it is closed.
   static void open(const std::shared_ptr<CallLog>& log);
   void close();
-  ~CallLog() override;
+  ~CallLog() override {
+    close();
+    ++generation;
+  }
 
-  void onOp(
-      const c10::cuda::liveness::OpStart& start,
-      c10::cuda::liveness::Capture& capture) override;
+  void onOp(const OpStart& start, Capture& capture) override;
   void onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> arguments);
   // Where that module or optimizer ran. Empty if it ran no op.
   std::optional<Trace> traceOf(uintptr_t owner);
@@ -48,12 +47,19 @@ class C10_HIDDEN CallLog : public c10::cuda::liveness::OpObserver {
   bool ran_compiled_code = false;
   std::atomic<bool> has_lost_events{false};
 
+  // The addresses at which the graph uses its inputs, in order.
+  std::vector<Address> used;
+  // For each guard: a weak reference, a path from it, and the frozen value.
+  std::vector<std::tuple<py::object, Path, py::object>> snapshot;
+  py::object guards;
+  // Counts the graphs that have come or gone, since one can excuse another.
+  static inline std::atomic<uint64_t> generation{0};
+
  private:
   uintptr_t noteCallers(const Trace& at);
   void noteStep(py::handle optimizer, bool starts);
 
   const unsigned long thread_ = PyThread_get_thread_ident();
-  at::CallbackHandle on_compiled_code_ = at::INVALID_CALLBACK_HANDLE;
   // Guards all below. No Python runs under it.
   std::mutex mutex_;
   std::vector<uintptr_t> running_;

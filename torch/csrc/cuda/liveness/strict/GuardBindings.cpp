@@ -1,14 +1,14 @@
 #include <torch/csrc/cuda/liveness/Layers.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
 #include <torch/csrc/cuda/liveness/names/Modules.h>
-#include <torch/csrc/cuda/liveness/strict/GuardedGraph.h>
+#include <torch/csrc/cuda/liveness/strict/CallLog.h>
 
 // What torch.cuda.graph_liveness.strict makes its guards with.
 namespace torch::cuda::liveness {
 namespace {
 
 // The first address in the tensor at which the graph uses an input, or 0.
-Address firstUse(const GuardedGraph& graph, const at::Tensor& tensor) {
+Address firstUse(const CallLog& graph, const at::Tensor& tensor) {
   const Address start = dataAddress(tensor);
   const auto at = std::lower_bound(graph.used.begin(), graph.used.end(), start);
   const bool may_hold = start != 0 && at != graph.used.end();
@@ -16,14 +16,14 @@ Address firstUse(const GuardedGraph& graph, const at::Tensor& tensor) {
 }
 
 // Python must look into a wrapper, and tell of a sparse tensor.
-bool mayBeUsed(const GuardedGraph& graph, const at::Tensor& tensor) {
+bool mayBeUsed(const CallLog& graph, const at::Tensor& tensor) {
   return firstUse(graph, tensor) != 0 || !tensor.has_storage() ||
       tensor.unsafeGetTensorImpl()->is_python_dispatch();
 }
 
 // Appends (module, registry, key, value) for each tensor that may be used, and
 // for each child that was called or leads to either. Inner ones come first.
-py::list findParts(const GuardedGraph& graph, const py::list& roots) {
+py::list findParts(const CallLog& graph, const py::list& roots) {
   py::list parts;
   ska::flat_hash_map<PyObject*, bool> matters;
   const Registries& in = Registries::get();
@@ -48,19 +48,18 @@ py::list findParts(const GuardedGraph& graph, const py::list& roots) {
   return parts;
 }
 
-void setGuards(GuardedGraph& graph, py::object guards, py::handle snapshot) {
+void setGuards(CallLog& graph, py::object guards, py::handle snapshot) {
   graph.snapshot = snapshot.cast<decltype(graph.snapshot)>();
   graph.guards = std::move(guards);
   graph.modules.clear();
   graph.assigned.clear();
   graph.steps.clear();
-  ++GuardedGraph::generation;
-  graph.has_guards = true;
+  ++CallLog::generation;
 }
 
-std::shared_ptr<GuardedGraph> openLog(PythonHandler& handler) {
-  std::shared_ptr<GuardedGraph> log(new GuardedGraph(), [](GuardedGraph* it) {
-    destroyWithGil(std::unique_ptr<GuardedGraph>(it));
+std::shared_ptr<CallLog> openLog(PythonHandler& handler) {
+  std::shared_ptr<CallLog> log(new CallLog(), [](CallLog* it) {
+    destroyWithGil(std::unique_ptr<CallLog>(it));
   });
   CallLog::open(log);
   handler.observers.push_back(log);
@@ -68,14 +67,14 @@ std::shared_ptr<GuardedGraph> openLog(PythonHandler& handler) {
 }
 
 const Layer kGuardBindings([](py::module& module) {
-  using Log = GuardedGraph;
-  py::class_<Log, std::shared_ptr<Log>>(module, "Log", py::module_local())
-      .def_readonly("modules", &Log::modules)
-      .def_readonly("flags", &Log::flags)
-      .def_readonly("assigned", &Log::assigned)
-      .def_readonly("steps", &Log::steps)
-      .def_readonly("ran_compiled_code", &Log::ran_compiled_code)
-      .def("close", &Log::close)
+  py::class_<CallLog, std::shared_ptr<CallLog>>(
+      module, "Log", py::module_local())
+      .def_readonly("modules", &CallLog::modules)
+      .def_readonly("flags", &CallLog::flags)
+      .def_readonly("assigned", &CallLog::assigned)
+      .def_readonly("steps", &CallLog::steps)
+      .def_readonly("ran_compiled_code", &CallLog::ran_compiled_code)
+      .def("close", &CallLog::close)
       .def("first_use", &firstUse)
       .def("find_parts", &findParts)
       .def("set_guards", &setGuards);

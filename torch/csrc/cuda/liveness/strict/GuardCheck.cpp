@@ -1,9 +1,8 @@
 #include <ATen/cuda/liveness/strict/Strict.h>
-#include <c10/cuda/liveness/Names.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/cuda/liveness/Layers.h>
 #include <torch/csrc/cuda/liveness/PythonStack.h>
-#include <torch/csrc/cuda/liveness/strict/GuardedGraph.h>
+#include <torch/csrc/cuda/liveness/strict/CallLog.h>
 #include <torch/csrc/utils/pythoncapi_compat.h>
 
 // The guards on modules and optimizers, which torch.cuda.graph_liveness.strict
@@ -11,44 +10,30 @@
 namespace torch::cuda::liveness {
 namespace {
 
-// NOLINTNEXTLINE(google-build-using-namespace)
-using namespace c10::cuda::liveness;
-
-constexpr Diagnosis kRebound{
-    "rebound-parameter",
-    "rebound",
-    "holds the old value of a parameter or buffer that now lives elsewhere",
-    "The graph still reads the old value. Update it in place with copy_(), "
-    "load state without assign=True, or capture the graph again."};
+constexpr std::string_view kRebound = "rebound-parameter";
 constexpr const char* kAllGuards = "changes to modules and optimizers";
 
 // A kind, a cause and a hint.
 using Texts = std::array<std::string, 3>;
-struct GuardDiagnoses : std::map<std::string, Diagnosis> {};
+struct GuardDiagnoses : std::map<Texts, Diagnosis> {};
 
 const Diagnosis& diagnosisOf(const Texts& texts) {
-  const auto& [kind, cause, hint] = texts;
-  const Diagnosis made{
-      internName(kind), internName(cause), "", internName(hint)};
-  return kind == kRebound.kind
-      ? kRebound
-      : Locked<GuardDiagnoses>()->emplace(kind + cause, made).first->second;
+  const Locked<GuardDiagnoses> all;
+  auto& [kept, diagnosis] = *all->try_emplace(texts).first;
+  return diagnosis.kind.empty() ? diagnosis = {kept[0], kept[1], "", kept[2]}
+                                : diagnosis;
 }
 
 // It runs no Python while it is made, since the checker's mutex is then held.
 class GuardCheck final : public Check {
  public:
-  explicit GuardCheck(const CapturedGraph& graph)
-      : inputs_(graph.inputs.watched),
-        coverage_(graph.coverage),
-        began_at_(graph.record.began_at) {
+  explicit GuardCheck(const CapturedGraph& graph) : checker_(graph.checker) {
     for (const auto& observer : graph.handler.observers) {
-      graph_ =
-          graph_ ? graph_ : std::dynamic_pointer_cast<GuardedGraph>(observer);
+      graph_ = graph_ ? graph_ : std::dynamic_pointer_cast<CallLog>(observer);
     }
     if (graph_) {
       TORCH_CHECK(!graph_->has_lost_events, "calls were missed");
-      for (const Input& input : inputs_.inputs()) {
+      for (const Input& input : graph.inputs.watched.inputs()) {
         for (size_t i = 0; input.alive && i < input.uses.size(); ++i) {
           graph_->used.push_back(input.uses[i].address);
         }
@@ -70,10 +55,10 @@ class GuardCheck final : public Check {
     graph_->close(); // Ctrl-C may have kept Python from doing so.
     std::exception_ptr interrupt;
     const auto ask = [&] {
-      TORCH_CHECK(graph_->has_guards, "the capture's end was cut short");
+      TORCH_CHECK(graph_->guards, "the capture's end was cut short");
       try {
         if (const py::list changes = findChanges(); !changes.empty()) {
-          append(failuresFor(changes), findings);
+          append(changes, findings);
         }
       } catch (const py::error_already_set& error) {
         if (error.matches(PyExc_Exception)) {
@@ -83,8 +68,8 @@ class GuardCheck final : public Check {
       }
     };
     // An error that a signal handler raised does not come a second time.
-    if (!coverage_->attempt(kAllGuards, ask)) {
-      coverage_->attempt(kAllGuards, ask);
+    if (!checker_.coverage().attempt(kAllGuards, ask)) {
+      checker_.coverage().attempt(kAllGuards, ask);
     }
     if (interrupt) {
       std::rethrow_exception(interrupt);
@@ -111,26 +96,23 @@ class GuardCheck final : public Check {
     return changes;
   }
 
-  std::vector<Failure> failuresFor(const py::list& changes) const {
-    const auto asked = py::make_tuple(changes, GuardedGraph::generation.load());
+  void append(const py::list& changes, std::vector<Finding>& findings) {
+    const auto asked = py::make_tuple(changes, CallLog::generation.load());
     const py::tuple last = graph_->guards.attr("last");
     const py::object failures = asked.equal(last[0])
         ? last[1]
         : callMethod(graph_->guards, "failures", asked);
-    return failures.cast<std::vector<Failure>>();
-  }
-
-  void append(c10::ArrayRef<Failure> failures, std::vector<Finding>& findings) {
     std::set<uint64_t> rebound;
-    for (const auto& [texts, owner, name, problem, address] : failures) {
-      const auto input = inputs_.liveInputAt(address);
+    for (const auto& [texts, owner, name, problem, address] :
+         failures.cast<std::vector<Failure>>()) {
+      const auto input = checker_.inputs().watched.liveInputAt(address);
       const Diagnosis& what = diagnosisOf(texts);
       // Once the old tensor is freed, dead-input says more.
-      if (&what == &kRebound && input && rebound.insert(input->id).second) {
-        findings.push_back({&kRebound, *input, {}, {}, name});
-      } else if (&what != &kRebound && (input || address == 0)) {
+      if (what.kind == kRebound && input && rebound.insert(input->id).second) {
+        findings.push_back({&what, *input, {}, {}, name, problem});
+      } else if (what.kind != kRebound && (input || address == 0)) {
         Use use;
-        use.trace = graph_->traceOf(owner).value_or(began_at_);
+        use.trace = graph_->traceOf(owner).value_or(checker_.record().began_at);
         findings.push_back(findingAbout(
             what,
             c10::get_hash(owner, name),
@@ -141,15 +123,13 @@ class GuardCheck final : public Check {
     }
   }
 
-  WatchList& inputs_;
-  const std::shared_ptr<Coverage> coverage_;
-  const Trace began_at_;
-  std::shared_ptr<GuardedGraph> graph_;
+  GraphChecker& checker_;
+  std::shared_ptr<CallLog> graph_;
 };
 
 // The other kinds of guard are defined in Python.
-const bool kGuardCheck = registerCheck(
-    {kRebound.kind, "Rebinding", kStrict, 120, makeCheck<GuardCheck>});
+const bool kGuardCheck =
+    registerCheck({kRebound, "Rebinding", kStrict, 120, makeCheck<GuardCheck>});
 
 } // namespace
 } // namespace torch::cuda::liveness

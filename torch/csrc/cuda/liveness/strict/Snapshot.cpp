@@ -65,11 +65,10 @@ py::object lookUp(py::handle object, const Path& path) {
 
 py::object freeze(py::handle value, int depth) {
   PyObject* object = value.ptr();
-  if (isTensor(object) && dataAddress(value) == 0 && depth < kMaxDepth) {
-    return py::make_tuple(idOf(value), freeze(attributesOf(value), depth + 1));
-  }
   if (isTensor(object)) {
-    return freezeTensor(THPVariable_Unpack(object));
+    return dataAddress(value) == 0 && depth < kMaxDepth
+        ? py::make_tuple(idOf(value), freeze(attributesOf(value), depth + 1))
+        : freezeTensor(THPVariable_Unpack(object));
   }
   if (depth == 0 && isModule(object)) {
     return py::weakref(value);

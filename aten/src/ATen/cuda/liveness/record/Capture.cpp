@@ -289,9 +289,8 @@ void Capture::readNodes(CUgraph graph) {
   }
   has_read_nodes_ = true;
   for (const auto& observer : observers_) {
-    coverage_->attempt("what a further check needs", [&] {
-      observer->onNodesRead(*record_);
-    });
+    coverage_->attempt(
+        "what a further check needs", [&] { observer->onNodesRead(*record_); });
   }
 }
 

@@ -238,7 +238,8 @@ class Planner {
     // From each address on, when the last block there died.
     std::map<Address, Tick> deaths{{0, 0}};
     const auto split = [&](Address at) {
-      return deaths.emplace(at, std::prev(deaths.upper_bound(at))->second).first;
+      return deaths.emplace(at, std::prev(deaths.upper_bound(at))->second)
+          .first;
     };
     for (const BlockPtr& block : blocks) {
       const auto begin = split(block->address);
@@ -302,7 +303,9 @@ std::vector<View> outputsOf(const Record& record, Index index) {
   return std::move(views.all);
 }
 
-std::vector<ReplayStep> planSteps(const CapturedGraph& graph, const Sights& sights) {
+std::vector<ReplayStep> planSteps(
+    const CapturedGraph& graph,
+    const Sights& sights) {
   return Planner(graph, sights).plan();
 }
 

@@ -48,7 +48,9 @@ struct Sights {
   std::map<Index, Trace> forwards;
 };
 
-std::vector<ReplayStep> planSteps(const CapturedGraph& graph, const Sights& sights);
+std::vector<ReplayStep> planSteps(
+    const CapturedGraph& graph,
+    const Sights& sights);
 
 // The outermost of the ATen ops that lead straight to this one, or else itself.
 Index rootOf(const Record& record, Index op);

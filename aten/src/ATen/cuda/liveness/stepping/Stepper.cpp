@@ -78,15 +78,16 @@ std::string describe(
     ArrayRef<View> views,
     const std::map<Address, std::string>& names) {
   std::vector<std::string> parts;
-  for (const View& view : views.slice(0, std::min(views.size(), kMostTensors))) {
+  for (const View& view :
+       views.slice(0, std::min(views.size(), kMostTensors))) {
     const auto named = names.find(view.data);
-    parts.push_back(str(
-        view.argument,
-        view.argument.empty() ? "" : "=",
-        named != names.end() ? str("`", named->second, "` ") : "",
-        view.is_typed
-            ? str(getDtypeNames(view.dtype).first, IntArrayRef(view.sizes))
-            : str(view.sizes[0], " bytes")));
+    parts.push_back(
+        str(view.argument,
+            view.argument.empty() ? "" : "=",
+            named != names.end() ? str("`", named->second, "` ") : "",
+            view.is_typed
+                ? str(getDtypeNames(view.dtype).first, IntArrayRef(view.sizes))
+                : str(view.sizes[0], " bytes")));
   }
   return Join(", ", parts) + (views.size() > kMostTensors ? ", ..." : "");
 }
@@ -287,11 +288,11 @@ void Stepper::report(const Pieces::Fault& fault) {
   }
   const auto names =
       driver_ ? driver_->names() : std::map<Address, std::string>();
-  std::string problem = str(
-      step.backward.empty() ? "" : str("in ", step.backward, " "),
-      fault.has_company ? "or a step that ran beside it " : "",
-      "failed with ",
-      error);
+  std::string problem =
+      str(step.backward.empty() ? "" : str("in ", step.backward, " "),
+          fault.has_company ? "or a step that ran beside it " : "",
+          "failed with ",
+          error);
   if (!step.inputs.empty()) {
     problem += ". Its inputs are " + describe(step.inputs, names);
   }
@@ -299,7 +300,8 @@ void Stepper::report(const Pieces::Fault& fault) {
     problem += step.inputs.empty() ? ". Its tensors are " : ". It writes ";
     problem += describe(step.outputs, names);
   }
-  const char* other = step.nodes.empty() ? "The graph" : "A node outside any op";
+  const char* other =
+      step.nodes.empty() ? "The graph" : "A node outside any op";
   std::string name(use.op.empty() ? other : use.op);
   checker_.handler().report(
       {findingAbout(kFault, fault.piece, std::move(name), problem, use)},
