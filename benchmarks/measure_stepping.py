@@ -17,9 +17,11 @@ def measure(name: str, step: Work, word: str) -> None:
         with torch.cuda.graph(graph, stream=stream, check_input_liveness=word):
             kept.append(step())
 
+    took, free = seconds(capture, 1), torch.cuda.mem_get_info()[0]
     print(
-        f"{name}, {word}: capture {seconds(capture, 1):.3f} s, "
-        f"first replay {seconds(graph.replay, 1):.4f} s, "
+        f"{name}, {word}: capture {took:.3f} s, "
+        f"first replay {seconds(graph.replay, 1):.4f} s "
+        f"and {(free - torch.cuda.mem_get_info()[0]) >> 20} MiB, "
         f"median of the next five {seconds(graph.replay, 5):.4f} s",
         "" if word == "on" else f"({sum(1 for _ in graph.steps())} steps)",
         flush=True,

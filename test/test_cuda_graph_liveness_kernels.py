@@ -422,9 +422,9 @@ class TestNestedGraphs(LivenessTestCase):
         self.assertInputs(capture(lambda: self.add_node(add), warmups=0)[0], [x])
         if has_layer("stepping"):
             work, before = lambda: (self.add_node(add), x.sin()), x.cpu()
-            with self.assertWarnsRegex(UserWarning, "steps of a child graph"):
+            with self.assertWarnsRegex(UserWarning, "a child graph.*one piece"):
                 graph, _ = capture(work, 0, check_input_liveness="step")
-            self.assertEqual(len([*graph.steps()]), 2)
+            self.assertEqual(len([*graph.steps()]), 1)
             self.assertComputed(x, -before)
 
     def run_in_a_body(self, work, body=None):

@@ -140,6 +140,12 @@ class TestSteps(LivenessTestCase):
         self.assertEqual(firsts(links), [1] * 4)
         self.assertEqual(len([*graph.steps()]), 3)
 
+    def test_a_replay_inside_a_compiled_function(self):
+        (graph, links), traced = chain(word="nan"), []
+        backend = lambda module, _: traced.append(module) or module
+        torch.compile(lambda: graph.replay(), backend=backend)()
+        self.assertEqual((firsts(links), traced), ([1] * 4, []))
+
     def test_a_graph_that_did_not_ask(self):
         graph, _ = chain(word=True)
         self.assertEqual(python_calls_of_checker(graph.replay), [])
@@ -316,7 +322,8 @@ class TestSteps(LivenessTestCase):
         flag, x = torch.ones(1, dtype=torch.int32).pin_memory(), filled(3)
 
         def work():
-            torch.cuda._sleep(10**13) if SIMULATED else wait_for_flag[(1,)](flag)
+            wait_for_flag[(1,)](flag)
+            torch.cuda._sleep(10**13 * SIMULATED)
             return x.clone()
 
         graph, out = stepped(work)

@@ -158,14 +158,23 @@ class TestRaceBetweenBranches(StrictTestCase):
 
     @needs("cuda.bindings")
     @needs("triton")
-    @parametrize("is_atens", [False, True])
-    def test_a_kernel_that_may_start_early(self, is_atens):
+    @parametrize("owner", ["none", "aten", "custom"])
+    def test_a_kernel_that_may_start_early(self, owner):
         from cuda.bindings import driver
         from graph_liveness_kernels import negate
 
         x, out, edge = rand(256), rand(256), driver.CUgraphEdgeData()
         edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
         edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+
+        def launch(x):
+            negate[(1,)](x, torch.empty_like(x), 256)
+
+        library = torch.library.Library("liveness_early", "FRAGMENT")
+        library.define("launch(Tensor x) -> ()")
+        library.impl("launch", launch, "CUDA")
+        self.addCleanup(library._destroy)
+        custom = torch.ops.liveness_early.launch
 
         def step():
             torch.neg(x.sin(), out=out)
@@ -174,12 +183,12 @@ class TestRaceBetweenBranches(StrictTestCase):
             checked(
                 driver.cuStreamUpdateCaptureDependencies(stream, last, [edge], 1, 1)
             )
-            return x.cos() if is_atens else negate[(1,)](x, torch.empty_like(x), 256)
+            return {"none": launch, "aten": torch.cos, "custom": custom}[owner](x)
 
         negate[(1,)](x.sin().cos().neg(), out, 256)
         graph, _ = capture(step, warmups=0)
         causes = [it.cause for it in graph.coverage_gaps()]
-        self.assertEqual(causes, [] if is_atens else ["programmatic-launch"])
+        self.assertEqual(causes, ["programmatic-launch"] * (owner == "none"))
         self.assertReplays(graph)
 
     def test_the_reuse_is_of_a_part_that_is_not_read(self):

@@ -14,7 +14,7 @@ case $kind in
     sanitizers=address,undefined runtime=libasan.so
     # The tests of other allocators start a process each, which is slow.
     suites=(test/test_cuda_graph_debug.py -k "not TestOtherAllocators"
-      test/test_cuda_graph_liveness_{memory,kernels,threads,streams,strict,compare,guards}.py)
+      test/test_cuda_graph_liveness_{memory,kernels,threads,streams,strict,compare,guards,stepping}.py)
     ;;
   thread)
     sanitizers=thread runtime=libtsan.so

@@ -34,7 +34,6 @@ from torch.cuda.graph_liveness import (
     Stacks,
     strict,
 )
-from torch.cuda.graph_liveness.strict._modules import _OLD_VALUE
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -74,7 +73,7 @@ def diagnoses():
     bodies = re.findall(r"constexpr Diagnosis \w+\{(.*?)\};", source, re.S)
     found = [ast.literal_eval(f"({body})") for body in bodies]
     kind, cause, hint = strict._kinds.REBOUND_PARAMETER
-    found.append((kind, cause, _OLD_VALUE, hint))
+    found.append((kind, cause, strict._kinds.OLD_VALUE, hint))
     return [dict(zip(("kind", "cause", "problem", "hint"), fields)) for fields in found]
 
 

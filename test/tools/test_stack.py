@@ -27,7 +27,7 @@ from patch_series import series  # noqa: E402
 # PyTorch's CI refuses a pull request that adds and removes more.
 MOST_LINES = 2000
 LAYER = re.compile(
-    "/(names|owners|strict|compare|results|tools)/|pytest_plugin|__main__"
+    "/(names|owners|strict|compare|results|stepping|tools)/|pytest_plugin|__main__"
 )
 each_base = parametrize(
     "base", series.bases(REPO), name_fn=lambda base: base.replace(".", "_")

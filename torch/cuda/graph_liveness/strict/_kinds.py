@@ -55,6 +55,7 @@ SELECTED_SUBMODULE = Diagnosis(
     "The graph still runs the module that was selected at the capture. Copy the other "
     "one's weights into it, or capture a graph for each.",
 )
+OLD_VALUE = "holds the old value of a parameter or buffer that now lives elsewhere"
 REBOUND_PARAMETER = Diagnosis(
     "rebound-parameter",
     "rebound",

@@ -16,7 +16,6 @@ from ._guard import Failure, Guard, parts_of
 # Where the wrappers of torch.compile() and of checkpointing keep their module.
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 _BASE_ATTRIBUTES = frozenset(vars(Module()))
-_OLD_VALUE = "holds the old value of a parameter or buffer that now lives elsewhere"
 _SETTINGS = bool, int, float, str, tuple, type(None)
 
 
@@ -43,7 +42,7 @@ class HeldTensor(Guard):
         if self.is_excusable and self.has_moved():
             yield self.changed(kinds.REBOUND_ATTRIBUTE, now, self.place[2])
         elif self.ties is not None and all(it.has_moved() for it in (self, *self.ties)):
-            yield kinds.REBOUND_PARAMETER, self.name, _OLD_VALUE, self.place[2]
+            yield kinds.REBOUND_PARAMETER, self.name, kinds.OLD_VALUE, self.place[2]
 
 
 class Selection(Guard):

@@ -24,15 +24,26 @@ class PythonDriver final : public Stepper::Driver {
 
   bool drive(Stepper::Replay replay) override {
     const py::gil_scoped_acquire gil;
-    return callMethod(*driver_, "drive", py::make_tuple(replay)).cast<bool>();
+    return call("drive", py::make_tuple(replay)).cast<bool>();
   }
   std::map<Address, std::string> names() override {
     const py::gil_scoped_acquire gil;
-    return callMethod(*driver_, "names", py::tuple())
-        .cast<std::map<Address, std::string>>();
+    return call("names", py::tuple()).cast<std::map<Address, std::string>>();
   }
 
  private:
+  // Dynamo would compile our frames, in a replay inside a compiled function.
+  py::object call(const char* method, const py::tuple& arguments) {
+    const py::object set_evaluator =
+        py::module::import("torch._C._dynamo.eval_frame")
+            .attr("set_eval_frame");
+    const py::object evaluator = set_evaluator(py::none());
+    const auto restore = c10::make_scope_exit([&] {
+      Py_XDECREF(PyObject_CallOneArg(set_evaluator.ptr(), evaluator.ptr()));
+    });
+    return callMethod(*driver_, method, arguments);
+  }
+
   std::unique_ptr<py::object> driver_;
 };
 

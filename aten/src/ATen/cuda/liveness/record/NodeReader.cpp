@@ -136,9 +136,10 @@ class NodeReader {
     }
     const Index begin = endOf(record_.edges);
     for (size_t i = 0; i < count; ++i) {
-      // An ATen op's kernel that starts early must wait, in eager mode too.
+      // An operator's kernel that starts early must wait, in eager mode too.
       const bool is_full = (data[i].type == 0 && data[i].from_port == 0) ||
-          (mark_->op != kNone && record_.ops[mark_->op].kind == OpKind::Aten);
+          (mark_->op != kNone &&
+           record_.ops[mark_->op].kind != OpKind::NoOperator);
       record_.edges.push_back({from[i], node, is_full});
     }
     return {begin, endOf(record_.edges)};

@@ -22,8 +22,8 @@ void require(CUresult result) {
   }
 }
 
-// Adds a node like `node` to the empty graph. Returns its type.
-CUgraphNodeType copyNode(CUgraphNode node, CUgraph graph) {
+// Adds a node like `node` to the empty graph.
+void copyNode(CUgraphNode node, CUgraph graph) {
   CUgraphNodeType type{};
   require(AT_DRIVER(cuGraphNodeGetType, node, &type));
   CUgraphNode twin = nullptr;
@@ -53,16 +53,14 @@ CUgraphNodeType copyNode(CUgraphNode node, CUgraph graph) {
     CUDA_BATCH_MEM_OP_NODE_PARAMS batch{};
     require(AT_DRIVER(cuGraphBatchMemOpNodeGetParams, node, &batch));
     ADD_NODE(cuGraphAddBatchMemOpNode, &batch);
-  } else if (type == CU_GRAPH_NODE_TYPE_GRAPH) {
-    CUgraph child = nullptr;
-    require(AT_DRIVER(cuGraphChildGraphNodeGetGraph, node, &child));
-    ADD_NODE(cuGraphAddChildGraphNode, child);
   } else if (CUevent event = nullptr; type == CU_GRAPH_NODE_TYPE_WAIT_EVENT) {
     require(AT_DRIVER(cuGraphEventWaitNodeGetEvent, node, &event));
     ADD_NODE(cuGraphAddEventWaitNode, event);
   } else if (type == CU_GRAPH_NODE_TYPE_EVENT_RECORD) {
     require(AT_DRIVER(cuGraphEventRecordNodeGetEvent, node, &event));
     ADD_NODE(cuGraphAddEventRecordNode, event);
+  } else if (type == CU_GRAPH_NODE_TYPE_GRAPH) {
+    throw std::invalid_argument("a child graph");
   } else if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
     throw std::invalid_argument("a conditional node");
   } else if (
@@ -73,7 +71,6 @@ CUgraphNodeType copyNode(CUgraphNode node, CUgraph graph) {
     throw std::invalid_argument(str("a node of type ", int{type}));
   }
 #undef ADD_NODE
-  return type;
 }
 
 CUresult instantiate(CUgraph graph, CUgraphExec& executable) {
@@ -106,7 +103,7 @@ Pieces::Pieces(const Record& record) : Pieces() {
     CUgraph& graph = pieces_.emplace_back().graph;
     require(AT_DRIVER(cuGraphCreate, &graph, 0U));
     auto* node = static_cast<CUgraphNode>(const_cast<void*>(handle));
-    has_child_graph |= copyNode(node, graph) == CU_GRAPH_NODE_TYPE_GRAPH;
+    copyNode(node, graph);
   }
   for (const Edge& edge : record.edges) {
     const Index from = positions.at(edge.from);

@@ -43,7 +43,6 @@ class Pieces {
   bool hasGivenUp() const {
     return has_given_up_;
   }
-  bool has_child_graph = false;
 
  private:
   enum class State : uint8_t { Waiting, Running, Done };

@@ -147,7 +147,9 @@ class Planner {
 
   std::optional<View> viewFor(const Access& access) const {
     const Node& node = record_.nodes[access.node];
-    if (access.operand != kNone) {
+    // An owner that was found later is no argument, and has no strides.
+    if (node.op != kNone &&
+        access.operand < record_.ops[node.op].operands.end) {
       const Operand& tensor = record_.operands[access.operand];
       return isViewable(tensor)
           ? std::optional(argumentOf(record_, record_.ops[node.op], tensor))

@@ -134,9 +134,6 @@ Stepper::Stepper(const CapturedGraph& graph)
   steps_ = planSteps(graph, seen.sights);
   is_whole_ = steps_.empty() && !graph.record.handles.empty();
   pieces_ = std::move(seen.pieces);
-  if (pieces_->has_child_graph) {
-    noteGap(kUnstepped, "the steps of a child graph, which runs in one piece");
-  }
 }
 
 Stepper::~Stepper() {
