@@ -3,6 +3,7 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <torch/csrc/cuda/GraphLiveness.h>
 #include <torch/csrc/cuda/liveness/Layers.h>
+#include <torch/csrc/cuda/liveness/PythonHandler.h>
 
 namespace {
 
@@ -16,9 +17,8 @@ struct Members : CUDAGraph {
         graph.*&Members::mempool_id_, graph.*&Members::capture_id_);
   }
 
-  static auto standIn(GraphChecker& checker, CUDAGraph& graph) {
-    const py::gil_scoped_release no_gil;
-    return checker.standIn(graph, graph.*&Members::graph_exec_);
+  static CUgraphExec& executableOf(CUDAGraph& graph) {
+    return graph.*&Members::graph_exec_;
   }
 
   static bool hasGraph(const CUDAGraph& graph) {
@@ -50,11 +50,19 @@ GraphChecker& unwrap(PyObject* checker) {
 }
 
 PyObject* launch(PyObject* graph, GraphChecker& checker, PyObject* stock) {
-  if (!checker.hasStandIn()) {
+  if (!checker.hasRunner()) {
     return PyObject_CallOneArg(stock, graph);
   }
-  const auto swap = Members::standIn(checker, py::cast<CUDAGraph&>(graph));
-  return PyObject_CallOneArg(stock, graph);
+  {
+    auto& captured = py::cast<CUDAGraph&>(graph);
+    const py::gil_scoped_release no_gil;
+    checker.replay(captured, Members::executableOf(captured), [&] {
+      const py::gil_scoped_acquire gil;
+      torch::cuda::liveness::callMethod(
+          stock, "__call__", py::make_tuple(py::handle(graph)));
+    });
+  }
+  Py_RETURN_NONE;
 }
 
 PyObject* replayWithChecks(

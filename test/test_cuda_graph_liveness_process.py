@@ -2,6 +2,7 @@
 """Labels, names, and the questions about all the graphs of a process."""
 
 import gc
+import re
 import warnings
 import weakref
 
@@ -13,6 +14,7 @@ from graph_liveness_utils import (
     needs,
     needs_cuda,
     rand,
+    run_python,
     this_line,
 )
 
@@ -129,6 +131,39 @@ class TestAllGraphs(LivenessTestCase):
             with self.assertLogs("torch.cuda.graph_liveness", "ERROR"):
                 self.assertDead(self.graphs[0])
 
+    def test_graphs(self):
+        before = graph_liveness.graphs()
+        kept = [capture(self.x.neg, check_input_liveness=it)[0] for it in (1, 0, 1, 1)]
+        kept[2].reset()
+        found = graph_liveness.graphs()
+        self.assertEqual([*map(id, found)], [*map(id, [*before, kept[0], kept[3]])])
+
+    def test_a_healthy_job_says_that_it_was_checked(self):
+        source = """
+            import multiprocessing
+
+            def work():
+                from graph_liveness_utils import capture, free, rand
+
+                x, y = rand(8), rand(8)
+                graphs = [capture(it.neg)[0] for it in (x, x, y)]
+                free(y)
+                for graph in (graphs[0], graphs[0], graphs[2]):
+                    graph.replay()
+
+            worker = multiprocessing.get_context("fork").Process(target=work)
+            worker.start(), worker.join(), work()
+        """
+        lines = (
+            r"Process (\d+) checks its CUDA graphs, in mode 'warn'\.\n(?s:.*?)of process "
+            r"\1: 3 checked, 2 replayed, 0 with gaps, 0 unchecked, 1 findings \(1 dead-input\)"
+        )
+        done = run_python(source, TORCH_CUDA_GRAPH_LIVENESS="warn")
+        self.assertEqual(len({*re.findall(lines, done.stderr)}), 2, done.stderr)
+        self.assertEqual(done.stderr.count("checks its"), 2)
+        quiet = "from graph_liveness_utils import *; capture(rand(8).neg, 0)"
+        self.assertNotIn("graphs", run_python(quiet).stderr)
+
     def test_stats(self):
         before = graph_liveness.stats()
         capture(self.x.neg, check_input_liveness=False)
@@ -147,6 +182,17 @@ class TestAllGraphs(LivenessTestCase):
 
 @needs_cuda
 class TestNames(LivenessTestCase):
+    def test_a_plain_attribute_is_named_unless_it_is_a_parameter_too(self):
+        model, x = nn.Sequential(nn.Identity(), nn.PReLU()).cuda(), rand(8)
+        first = model[0]
+        first.table, first.alias = rand(8), model[1].weight.detach()
+        first.forward = lambda x: x + first.table
+        graph, _ = capture(lambda: model(x))
+        names = {it.name for it in graph.external_inputs()}
+        self.assertEqual(names, {"", "0.table", "1.weight"})
+        first.table = rand(8)
+        self.assertEqual(self.assertDead(graph).input.name, "0.table")
+
     def test_an_optimizer_that_steps_names_its_state(self):
         layer, x = nn.Linear(8, 8).cuda(), rand(8, 8)
         optimizer = torch.optim.Adam(layer.parameters(), capturable=True)

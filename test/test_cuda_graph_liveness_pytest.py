@@ -130,7 +130,7 @@ OUTCOMES = {
 
 
 class TestPytestPlugin(TestCase):
-    def run_pytest(self, source, *flags, start=("-m", "pytest")):
+    def run_pytest(self, source, *flags, start=("-m", "pytest"), **variables):
         """Returns the process, and each test's outcome and text."""
         environment = {
             name: value
@@ -143,7 +143,7 @@ class TestPytestPlugin(TestCase):
             done = subprocess.run(
                 [sys.executable, *start, *options, "test_it.py"],
                 cwd=folder,
-                env=environment,
+                env=environment | variables,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
@@ -196,6 +196,13 @@ class TestPytestPlugin(TestCase):
         self.check_outside_tests("-n1")
 
     @needs_cuda
+    def test_the_flag_keeps_the_variables_stepping(self):
+        source = HELPERS + (
+            "def test_a():\n    assert torch.cuda.graph_liveness.get_mode() == 'nan'\n"
+        )
+        done, _ = self.run_pytest(source, FLAG, TORCH_CUDA_GRAPH_LIVENESS="NaN, warn")
+        self.assertEqual(done.returncode, 0, done.stdout)
+
     def test_fail_on_gaps(self):
         source = HELPERS + (
             "def test_a():\n"

@@ -5,6 +5,7 @@ import gc
 import math
 import sys
 import tempfile
+import threading
 import warnings
 import weakref
 from pathlib import Path
@@ -31,6 +32,7 @@ import torch
 from torch import nn
 from torch.cuda import CUDAGraphInputError, graph_liveness
 from torch.testing._internal.common_utils import (
+    DeterministicGuard,
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
@@ -101,11 +103,15 @@ class TestSteps(LivenessTestCase):
                 step.outputs[0].copy_(filled(7))
         self.assertEqual(firsts(links), [1, 1, 7, 7])
 
-    @parametrize("how", ["break", "error", "replay"])
+    @parametrize("how", ["break", "kept", "error", "replay"])
     def test_the_rest_runs_if_the_loop_is_left(self, how):
         graph, links = chain()
         if how == "break":
             for _ in graph.steps():
+                break
+        elif how == "kept":
+            steps = graph.steps()
+            for _ in steps:
                 break
         elif how == "error":
             with self.assertRaises(ZeroDivisionError):
@@ -140,6 +146,27 @@ class TestSteps(LivenessTestCase):
         self.assertEqual(firsts(links), [1] * 4)
         self.assertEqual(len([*graph.steps()]), 3)
 
+    @parametrize("word", ["step", "nan"])
+    def test_no_replay_of_several_threads_is_lost(self, word):
+        # Each replay moves the one 1 a place along.
+        x, spare = torch.eye(601)[0].cuda(), filled(0, 600)
+        work = lambda: (spare.copy_(x[:-1]), x[1:].copy_(spare), x[:1].copy_(x[-1:]))
+        graph, _ = stepped(work, word, warmups=0)
+        replay = lambda: [graph.replay() for _ in range(100)]
+        threads = [threading.Thread(target=replay) for _ in range(3)]
+        for action in (threading.Thread.start, threading.Thread.join):
+            [*map(action, threads)]
+        self.assertEqual(x.cpu().nonzero().tolist(), [[300]])
+
+    @needs("triton")
+    def test_a_compiled_backward_has_its_tensors(self):
+        weight = rand(4, 8).requires_grad_()
+        loss = torch.compile(lambda: weight.sin().cos())
+        ones = rand(4, 8)
+        graph, _ = stepped(lambda: torch.autograd.grad(loss(), weight, ones))
+        last = [*graph.steps()][-1]
+        self.assertEqual({it.shape for it in last.outputs}, {(4, 8)})
+
     def test_a_replay_inside_a_compiled_function(self):
         (graph, links), traced = chain(word="nan"), []
         backend = lambda module, _: traced.append(module) or module
@@ -149,8 +176,8 @@ class TestSteps(LivenessTestCase):
     def test_a_graph_that_did_not_ask(self):
         graph, _ = chain(word=True)
         self.assertEqual(python_calls_of_checker(graph.replay), [])
-        with self.assertRaisesRegex(RuntimeError, 'check_input_liveness="step"'):
-            graph.steps()
+        for it in (graph, torch.cuda.CUDAGraph()):
+            self.assertRaisesRegex(RuntimeError, 'liveness="step"', it.steps)
 
     def test_forked_streams_run_in_the_order_of_the_capture(self):
         x, side, event = filled(3), torch.cuda.Stream(), torch.cuda.Event()
@@ -316,7 +343,7 @@ class TestSteps(LivenessTestCase):
                 self.assertEqual(out.tolist(), [2, 2])
 
     @needs("triton")
-    def test_a_kernel_that_waits_for_the_program(self):
+    def test_kernels_that_wait_for_the_program(self):
         from graph_liveness_kernels import wait_for_flag
 
         flag, x = torch.ones(1, dtype=torch.int32).pin_memory(), filled(3)
@@ -326,9 +353,10 @@ class TestSteps(LivenessTestCase):
             torch.cuda._sleep(10**13 * SIMULATED)
             return x.clone()
 
-        graph, out = stepped(work)
+        graph, out = stepped(work, "nan")
         flag.zero_()
         with self.assertWarnsRegex(UserWarning, "ran-together"):
+            work()
             graph.replay()
         flag.fill_(1)
         self.assertEqual(firsts([out]), [3])
@@ -424,6 +452,55 @@ class TestNans(LivenessTestCase):
             graph.replay()
         graph_liveness.set_suppression_file(None)
         self.found_by(graph.replay)
+
+    def test_the_rest_is_searched_after_a_break(self):
+        with mode("nan,warn"):
+            x, y = filled(0), filled(math.nan)
+            graph, _ = stepped(lambda: (x.clone(), y.clone()), False)
+        with self.assertWarnsRegex(UserWarning, "wrote a NaN"):
+            for _ in graph.steps():
+                break
+
+    def test_a_pinned_input_and_one_that_shares_an_address(self):
+        host = torch.full((8,), math.nan).pin_memory()
+        graph, _ = stepped(lambda: host.cuda(non_blocking=True), "nan")
+        self.assertEqual(self.found_by(graph.replay).cause, "passed-on")
+        if not SIMULATED:
+            x = torch.tensor([[0.0], [math.nan]]).cuda()
+            graph, _ = stepped(lambda: x[0] - x, "nan")
+            self.assertEqual(self.found_by(graph.replay).cause, "passed-on")
+
+    @needs("triton")
+    def test_a_nan_that_a_kernel_may_have_written_again_is_a_gap(self):
+        from graph_liveness_kernels import negate
+
+        x, out = filled(math.nan), filled(math.nan)
+        graph, _ = stepped(lambda: negate[(1,)](x, out, SIZE=8), "nan")
+        with self.assertWarnsRegex(UserWarning, "negate.*NaN already.*unsearched"):
+            graph.replay()
+
+    def test_the_programs_settings_and_layouts_do_not_break_the_search(self):
+        x = filled(math.nan)
+        graph, _ = stepped(lambda: x.expand(3, 8).zero_(), "nan", warmups=0)
+        self.addCleanup(torch.cuda.set_sync_debug_mode, 0)
+        torch.cuda.set_sync_debug_mode("error")
+        graph.replay()
+        self.assertEqual(torch.cuda.get_sync_debug_mode(), 2)
+
+    @needs_values
+    @parametrize("dtype", [torch.float, torch.half, torch.bfloat16, torch.double])
+    def test_deterministic_mode_fills_new_memory_with_nan(self, dtype):
+        x, q = rand(4, 8, dtype=dtype), rand(1, 2, 7, 64)
+
+        def work():
+            attention = nn.functional.scaled_dot_product_attention(q, q, q)
+            return attention, x.t().contiguous().float().to(dtype), x.new_empty(8)
+
+        with DeterministicGuard(True):
+            graph, _ = stepped(work, "nan")
+            graph.replay()
+            x[1] = math.nan
+            self.assertEqual(self.found_by(graph.replay).input.name, "aten::copy_")
 
     def test_warn_mode_warns_once_and_goes_on(self):
         with mode("nan,warn"):
@@ -607,6 +684,19 @@ class TestResults(LivenessTestCase):
         )
         self.assertRegex(problem, rf"written by aten::copy_, at \S+:{line}\b")
 
+    @needs_values
+    def test_the_op_that_wrote_one_column(self):
+        out, x = rand(4, 2), rand(4)
+
+        def work(first=x):
+            out[:, 0].copy_(first)
+            out[:, 1].copy_(x)
+
+        line, (graph, _) = this_line() - 3, stepped(work)
+        other = x + torch.tensor([0, 1, 0, 0]).cuda()
+        problem = self.problem(graph, lambda: work(other), ())
+        self.assertRegex(problem, rf"written by aten::copy_, at \S+:{line}\b")
+
     def test_where_the_reference_takes_another_branch(self):
         x, y = filled(1), filled(2, 16)
         graph, out = stepped(lambda: (x.clone(), y.clone())[1][:8])
@@ -634,8 +724,8 @@ class TestResults(LivenessTestCase):
         x, held = filled(1), {}
 
         def work():
-            held["x"] = torch.empty_like(x)
-            return held["x"].clone()
+            held["x"], out = torch.empty(2, 8, device="cuda")
+            return out.copy_(held["x"])
 
         graph, out = stepped(work)
         held["x"].copy_(x)

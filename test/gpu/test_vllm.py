@@ -132,6 +132,8 @@ class TestVLLM(TestCase):
         if importlib.metadata.version("vllm") != "0.23.0":
             self.skipTest("needs vLLM 0.23.0, since other releases may lack the bug")
         self.assertRegex(self.deletions(case), BUGS[case])
+        if case == "latent_attention":
+            self.assertRegex(self.result(case, "1")["report"], r"layers\.\d\S*\.W_UK_T")
 
     def test_planted_fault(self):
         result = self.result("planted_fault", "step")

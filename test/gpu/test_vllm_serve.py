@@ -138,6 +138,7 @@ class TestServe(TestCase):
         if self.report.exists():
             self.assertEqual(graph_liveness.read_report_file(self.report), [])
         self.assertNotIn("CUDA graph replay detected", self.log.read_text())
+        self.assertIn("checks its CUDA graphs, in mode", self.log.read_text())
 
 
 if __name__ == "__main__":

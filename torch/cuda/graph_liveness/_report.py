@@ -116,6 +116,10 @@ def name_last_step(finding: Finding) -> str:
     return wordings.get(finding.kind, _REPLAY).last_step
 
 
+def may_be_meant(finding: Finding) -> bool:
+    return wordings.get(finding.kind, _REPLAY).may_be_meant
+
+
 def format_hint(finding: Finding) -> list[str]:
     hint = printable(f"Hint: {finding.hint}")
     return textwrap.wrap(hint, width=110, subsequent_indent="  ")
@@ -250,7 +254,7 @@ def format_report(findings: Sequence[Finding], verbose: bool = False) -> str:
     lines += format_gaps((gap for graph in graphs for gap in graph.gaps), verbose)
     kinds = ", ".join(dict.fromkeys(f'"{finding.kind}"' for finding in findings))
     last = printable(f"If it is meant, call graph_liveness.ignore(graph, {kinds}).")
-    last *= wordings.get(first.kind, _REPLAY).may_be_meant
+    last *= may_be_meant(first)
     if not verbose:
         ways = f"set {VERBOSE_VARIABLE}=1 or call the error's full_report()"
         last += f" To see everything, {ways}."

@@ -64,6 +64,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     # The variable and not set_mode(), so that the tests' child processes are checked.
     config.add_cleanup(functools.partial(_set_mode, os.environ.get(_VARIABLE)))
+    given = "".join(os.environ.get(_VARIABLE, "").lower().split()).split(",")
     _set_mode(mode)
     try:
         package = importlib.import_module("torch.cuda.graph_liveness")
@@ -71,6 +72,9 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(
             f"--cuda-graph-liveness needs a torch that has the checker: {error}"
         ) from None
+    # The flag cannot ask for these itself.
+    words = package._layers.mode_words.intersection(given) - {"strict"}
+    _set_mode(",".join([mode, *sorted(words)]))
     plugin = importlib.import_module(".tools._pytest_run", package.__name__)
     run = plugin.Run(mode, fail_on)
     config.add_cleanup(run.close)

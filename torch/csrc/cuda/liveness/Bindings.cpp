@@ -69,6 +69,8 @@ void bindChecker(py::module& module) {
       .def("needs", needs, NoGil())
       .def("number", &GraphChecker::number)
       .def("raise_if_request_failed", &GraphChecker::throwIfRequestFailed);
+  module.def(
+      "replayed_graphs", [] { return PythonHandler::replayed_graphs.load(); });
   module.def("events_by_kind", [] {
     py::dict events;
     for (const CheckType& type : checkTypes()) {

@@ -3,6 +3,7 @@
 #include <ATen/cuda/liveness/Handler.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <atomic>
 #include <memory>
 
 namespace torch::cuda::liveness {
@@ -31,7 +32,12 @@ class C10_HIDDEN PythonHandler final : public c10::cuda::liveness::Handler {
       const c10::cuda::liveness::GraphInfo& graph,
       c10::cuda::liveness::Action action) override;
   size_t rulesVersion() override;
+  void onFirstReplay() override {
+    ++replayed_graphs;
+  }
   void warn(const c10::cuda::liveness::CoverageGap& gap) override;
+
+  static inline std::atomic<size_t> replayed_graphs{0};
 
  private:
   std::unique_ptr<py::object> reporter_;

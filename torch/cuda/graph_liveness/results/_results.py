@@ -181,7 +181,9 @@ class _Comparison:
         return self._findings.conclude(verdicts, sentences)
 
     def _replay(self) -> _Tensors:
-        self._inspector.replay([*map(Span.of, self._results_before.values())])
+        self._inspector.replay(
+            [Span.of(it) for it in self._results_before.values() if is_dense(it)]
+        )
         self._wait()
         return self._read()
 

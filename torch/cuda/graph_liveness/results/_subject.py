@@ -90,7 +90,7 @@ def flat(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return (tensor if tensor.is_contiguous() else readable(tensor)).reshape(-1)
 
 
-def _is_in(addresses: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+def is_in(addresses: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
     rest = addresses - view.data_ptr()
     for dim in memory_order(view):
         if step := view.stride(dim) * view.itemsize:
@@ -168,7 +168,7 @@ class Subject:
         addresses = torch.full_like(positions, self.span.address)
         for index, stride in zip(self.indices(positions), self.tensor.stride()):
             addresses += index * (stride * self.tensor.itemsize)
-        return torch.stack([_is_in(addresses, it) for it in self._ignore]).any(0)
+        return torch.stack([is_in(addresses, it) for it in self._ignore]).any(0)
 
     def window(self, start: int, actual: Source, expected: Source) -> Window:
         raw = self._read(expected, start), self._read(actual, start)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from .._findings import Stacks
-from .._graphs import Graph, tracker_of
+from .._graphs import Graph
 from .._layers import graph_method, mode_words
 from .._native import native
 from .._report import Wording, wordings
@@ -52,8 +52,8 @@ def steps(self: Graph) -> Iterator[Step]:
 
     The graph must have been captured with ``check_input_liveness="step"``.
     """
-    tracker = tracker_of(self)
-    if _WORDS.isdisjoint(tracker.mode):
+    tracker = self._tracker
+    if tracker is None or _WORDS.isdisjoint(tracker.mode):
         raise RuntimeError(
             "This graph cannot be stepped. Capture it with "
             'check_input_liveness="step", or set TORCH_CUDA_GRAPH_LIVENESS=step.'
@@ -63,8 +63,9 @@ def steps(self: Graph) -> Iterator[Step]:
     if "stepping" not in tracker.notes:
         gaps = " and ".join(it.what for it in tracker.info().gaps)
         raise RuntimeError(f"This graph cannot be stepped. We cannot see {gaps}.")
-    found: Iterator[Step] = tracker.notes["stepping"].steps(self)
-    return found
+    from ._driver import Steps
+
+    return Steps(tracker.notes["stepping"].steps(self))
 
 
 @followers.append

@@ -40,7 +40,15 @@ def has_nan(tensor: torch.Tensor) -> bool:
     return math.isnan(widened(readable(real(tensor))).max().item())
 
 
+def default_nan(dtype: torch.dtype) -> torch.Tensor:
+    """The bits of C++'s quiet NaN, which no arithmetic of a GPU's makes either."""
+    return bits_of(torch.full((), math.nan, dtype=dtype, device="cpu"))
+
+
 def set_bits(tensor: torch.Tensor, bits: torch.Tensor) -> None:
+    # An expanded tensor refuses to be written.
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    tensor, bits = tensor[once], bits[once]
     if work_device(tensor.device) == tensor.device:
         bits_of(tensor).copy_(bits)
         torch.cuda.current_stream(tensor.device).synchronize()

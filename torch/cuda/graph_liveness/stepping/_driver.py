@@ -53,12 +53,13 @@ class Driver:
     def _run(self, replay: int, step: Planned, watchers: Sequence[Watcher]) -> bool:
         """Returns whether memory is as that step has left it."""
         stepper = step.tracker.checker.stepper()
-        is_alone = stepper.is_before(replay, step.position)
+        stepper.run_up_to(replay, step.position)
+        is_alone = stepper.is_at(replay, step.position)
         with unobserved():
             for it in watchers if is_alone else ():
                 it.before(step)
-            stepper.run_through(replay, step.position)
-            is_alone = is_alone and stepper.is_after(replay, step.position)
+            stepper.run_up_to(replay, step.position + 1)
+            is_alone = is_alone and stepper.is_at(replay, step.position + 1)
             for it in watchers if is_alone else ():
                 it.after(step)
         return bool(is_alone)
@@ -82,7 +83,25 @@ class Driver:
             if held and graph._tracker is tracker:
                 tracker.checker.stepper().finish(held[-1])
 
-    def steps(self, graph: Any) -> Iterator[Step]:
-        with contextlib.closing(self.watched(graph, self.searches())) as replay:
-            for step, is_alone in replay:
-                yield step.for_user(has_outputs=is_alone)
+    def steps(self, graph: Any) -> Generator[Step, None, None]:
+        searches = self.searches()
+        with contextlib.closing(self.watched(graph, searches)) as replay:
+            try:
+                for step, is_alone in replay:
+                    yield step.for_user(has_outputs=is_alone)
+            except GeneratorExit:
+                for _ in replay if searches and graph._tracker else ():
+                    pass
+
+
+class Steps(Iterator[Step]):
+    """A loop over it ends the replay as it is left, even if the program keeps this."""
+
+    def __init__(self, steps: Generator[Step, None, None]) -> None:
+        self._steps, self.close = steps, steps.close
+
+    def __next__(self) -> Step:
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        yield from self._steps

@@ -11,6 +11,7 @@ import torch
 from .._native import native
 from ..results import _inspector
 from ..results._memory import merged, readable, save, Saved, Span
+from ..results._subject import is_in
 from ._bits import bits_of, can_be_nan, real
 from ._step import Planned, unobserved, Watcher
 
@@ -35,8 +36,7 @@ class _Poison(Watcher):
     def blocks(self, step: Planned) -> Iterator[Span]:
         for address, size, device, has_died in step.plan.births():
             block = Span(address, size, device)
-            if has_died or any(map(block.holds, self._results)):
-                yield block
+            yield from [block] if has_died else filter(block.holds, self._results)
 
     def before(self, step: Planned) -> None:
         for address, size, device in self.blocks(step):
@@ -106,6 +106,12 @@ class _FirstDifference(Watcher):
                     )
 
 
+def _holds(view: Any, element: Span) -> bool:
+    tensor = view.tensor()
+    address = torch.tensor(element.address, device="cpu")
+    return Span.of(tensor).holds(element) and bool(is_in(address, tensor))
+
+
 class _Writers(Watcher):
     def __init__(self, elements: Sequence[Span]) -> None:
         self._values = dict.fromkeys(elements, b"")
@@ -121,8 +127,7 @@ class _Writers(Watcher):
     def after(self, step: Planned) -> None:
         for element, old in self._values.items():
             is_its_own = any(
-                it.is_fresh and Span.of(it.tensor()).holds(element)
-                for it in step.plan.outputs
+                it.is_fresh and _holds(it, element) for it in step.plan.outputs
             )
             if is_its_own or self._read(element) != old:
                 self.found[element] = step
@@ -174,8 +179,8 @@ class Inspector(_inspector.Inspector):
             rewind()
             self._replay([writers] if elements else self._driver.searches())
         for step in () if rewind or not elements else self._driver.plan():
-            spans = [Span.of(it.tensor()) for it in step.plan.outputs]
-            held = [it for it in elements if any(span.holds(it) for span in spans)]
+            views = step.plan.outputs
+            held = [it for it in elements if any(_holds(view, it) for view in views)]
             writers.found.update(dict.fromkeys(held, step))
         verb = "was written by" if rewind else "lies in an output of"
         found = {it: [self._first] if self._first else [] for it in elements}

@@ -12,7 +12,16 @@ from .._text import format_list
 from ..results._difference import format_layout, Place
 from ..results._memory import readable
 from ..results._result_findings import calling_stacks
-from ._bits import bits_of, can_be_nan, has_nan, mark_for, real, set_bits, widened
+from ._bits import (
+    bits_of,
+    can_be_nan,
+    default_nan,
+    has_nan,
+    mark_for,
+    real,
+    set_bits,
+    widened,
+)
 from ._step import Planned, Watcher
 
 
@@ -35,7 +44,7 @@ class _Output:
 
     def __init__(self, view: Any, tensor: torch.Tensor) -> None:
         self.view, self.tensor = view, tensor
-        self._before = None
+        self._before, self.has_kept_nan = None, False
         if has_nan(tensor):
             self._before = readable(real(tensor)).clone()
             self._was_nan = widened(self._before).isnan()
@@ -48,7 +57,7 @@ class _Output:
     def had_nan(self) -> bool:
         return self._before is not None and not self.view.is_fresh
 
-    def written_nans(self) -> torch.Tensor | None:
+    def written_nans(self, has_blank_fill: bool) -> torch.Tensor | None:
         """Call it once, after the step. It takes the marks away."""
         if not has_nan(self.tensor):
             return None
@@ -61,6 +70,10 @@ class _Output:
             written &= ~untouched
             if self.view.is_fresh:
                 set_bits(real(self.tensor), old.where(untouched, new))
+            else:
+                self.has_kept_nan = bool(untouched.any())
+        if has_blank_fill:
+            written &= bits_of(now) != default_nan(now.dtype).item()
         if not written.any():
             return None
         return written.any(-1) if self.tensor.is_complex() else written
@@ -93,11 +106,18 @@ class NanSearch(Watcher):
 
     def after(self, step: Planned) -> None:
         try:
-            found = [(it, it.written_nans()) for it in self._outputs]
+            found = [
+                (it, it.written_nans(step.plan.has_blank_fill)) for it in self._outputs
+            ]
             written = [(it, nans) for it, nans in found if nans is not None]
             sources = self._sources(step) if written else []
         except torch.cuda.OutOfMemoryError:
             return self._gap(step, "a tensor that is too large to copy")
+        is_atens = step.name.startswith("aten::")
+        if any(it.has_kept_nan for it in self._outputs) and not (
+            is_atens or written or self._has_found
+        ):
+            self._gap(step, "places that hold a NaN already, as from the warm-up")
         # If the first was excused, so are the ops that pass it on.
         if written and not (self._has_found and sources):
             self._has_found = True
@@ -128,7 +148,7 @@ class NanSearch(Watcher):
 
         place, backward = Place(tensor.shape), step.plan.backward
         place.add(nans.nonzero().unbind(1) if nans.dim() else [], int(nans.sum()))
-        held = format_list([describe(*it) for it in sources])
+        held = format_list([*dict.fromkeys(describe(*it) for it in sources)])
         sentences = [
             f"{f'in {backward} ' if backward else ''}wrote NaN to {place.count} of "
             f"{tensor.numel()} element(s)",

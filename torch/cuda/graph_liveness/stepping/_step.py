@@ -49,12 +49,19 @@ class Planned:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """The program's modes have no say in a watcher's own ops."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch.no_grad(),
-    ):
-        yield
+    complaints = torch._C._cuda_get_sync_debug_mode()
+    try:
+        if complaints:
+            torch._C._cuda_set_sync_debug_mode(0)
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        if complaints:
+            torch._C._cuda_set_sync_debug_mode(complaints)
 
 
 class Watcher:

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from .._findings import Frame, Stacks
 from .._frames import acting_frame, format_cpp, format_python, positions_to_show
 from .._graph_text import format_gap
+from .._report import may_be_meant
 from .._text import printable
 from ._summary import Bug, Summary
 
@@ -86,8 +87,9 @@ def _add_bug(parent: Element, number: int, bug: Bug) -> None:
     _add(section, "p", printable(f"Hint: {bug.first.hint}"))
     if gaps := dict.fromkeys(map(format_gap, bug.first.graph.gaps)):
         _add_folded(section, f"The checker has {len(gaps)} coverage gap(s) here", gaps)
-    _add(section, "p", "If it is harmless, add to the suppression file:")
-    _add(section, "pre", "\n".join(bug.rules()))
+    if may_be_meant(bug.first):
+        _add(section, "p", "If it is harmless, add to the suppression file:")
+        _add(section, "pre", "\n".join(bug.rules()))
 
 
 def format_page(summary: Summary) -> str:

@@ -17,6 +17,7 @@ from .._report import (
     describe_use,
     format_hint,
     indent,
+    may_be_meant,
     name_event,
     name_last_step,
     section,
@@ -171,7 +172,9 @@ def _format_bug(number: int, bug: Bug) -> list[str]:
         stack = format_python(python, False, source_of=bug.source_line)
         body += section(name, stack if python else format_cpp(cpp, False))
     body += format_gaps(bug.first.graph.gaps) + format_hint(bug.first)
-    body += ["If it is harmless, add to the suppression file:", *indent(bug.rules())]
+    if may_be_meant(bug.first):
+        body += ["If it is harmless, add to the suppression file:"]
+        body += indent(bug.rules())
     return [f"Bug {number}: {bug.title()}", *indent(body)]
 
 

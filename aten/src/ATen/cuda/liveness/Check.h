@@ -63,16 +63,14 @@ class Check {
   // check need not spend time on them.
   virtual void setDismissed(const std::set<uint64_t>& /*ids*/) {}
   virtual void onLaunched(CUstream /*stream*/) {}
-  // A check may do a replay's work itself. What standInFor() returns is then
-  // launched in place of the graph, so that the generators advance, and
-  // runReplay() follows. Both are called as if they ran Python.
+  // A check may do a replay's work itself, as if it ran Python. It must call
+  // `launch` once, which advances the generators and launches `executable`.
   virtual bool runsReplays() const {
     return false;
   }
-  virtual CUgraphExec standInFor(CUgraphExec graph) {
-    return graph;
-  }
-  virtual void runReplay() {}
+  virtual void runReplay(
+      CUgraphExec& /*executable*/,
+      function_ref<void()> /*launch*/) {}
   // Appends what has gone wrong already, when the graph is destroyed.
   virtual void collectPastDamage(std::vector<Finding>& /*findings*/) {}
 };

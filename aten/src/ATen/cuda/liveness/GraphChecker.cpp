@@ -6,6 +6,7 @@
 #include <c10/cuda/liveness/CauseOfFree.h>
 #include <c10/cuda/liveness/Stacks.h>
 #include <c10/util/Logging.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
@@ -366,8 +367,8 @@ void GraphChecker::dismiss(ArrayRef<Finding> findings, size_t rules) {
 }
 
 void GraphChecker::afterReplay() {
-  if (hasStandIn()) {
-    runner_->runReplay();
+  if (!was_replayed_ && !was_replayed_.exchange(true) && !blind_) {
+    handler_->onFirstReplay();
   }
   if (always_asks_) {
     forEachCheck([](Check& check, CUstream on) { check.onLaunched(on); });

@@ -28,7 +28,6 @@
 
 #include <ATen/cuda/liveness/Check.h>
 #include <c10/cuda/liveness/Mode.h>
-#include <c10/util/ScopeExit.h>
 
 namespace c10::cuda::liveness {
 
@@ -78,34 +77,32 @@ class TORCH_CUDA_CPP_API GraphChecker {
 
   // Throws if the graph must not be launched.
   void beforeReplay() {
-    if (needsAttention()) {
+    if (mustDecide()) {
       decideOnReplay();
     }
   }
-  // Keep the result while the graph is launched. See Check::runsReplays().
+  // `launch` launches the graph's `executable`. See Check::runsReplays().
   template <typename Graph>
-  auto standIn(Graph& graph, CUgraphExec& executable) {
-    CUgraphExec own = nullptr;
-    if (hasStandIn()) {
-      if (executable == nullptr) {
-        instantiate(graph, 0);
-      }
-      own = std::exchange(executable, runner_->standInFor(executable));
+  void replay(
+      Graph& graph,
+      CUgraphExec& executable,
+      function_ref<void()> launch) {
+    if (!hasRunner()) {
+      return launch();
     }
-    return make_scope_exit([&executable, own] {
-      if (own != nullptr) {
-        executable = own;
-      }
-    });
+    if (executable == nullptr) {
+      instantiate(graph, 0);
+    }
+    runner_->runReplay(executable, launch);
   }
-  bool hasStandIn() const {
+  bool hasRunner() const {
     return captured_ && runner_ != nullptr;
   }
   // The graph was launched on its device's current stream.
   void afterReplay();
   // While it is false, those do nothing.
   bool needsAttention() const {
-    return always_asks_ || inputs_.watched.hasNewDeaths() || has_dismissals_;
+    return mustDecide() || !was_replayed_;
   }
 
   // Throws for any finding, even one that replays have been let past, and for a
@@ -161,6 +158,9 @@ class TORCH_CUDA_CPP_API GraphChecker {
   template <typename Graph>
   static void instantiate(Graph& /*graph*/, long /*fallback*/) {}
 
+  bool mustDecide() const {
+    return always_asks_ || inputs_.watched.hasNewDeaths() || has_dismissals_;
+  }
   void makeChecks(Capture& capture, ArrayRef<PoolId> pools);
   template <typename Visit>
   bool forEachCheck(const Visit& visit);
@@ -181,6 +181,7 @@ class TORCH_CUDA_CPP_API GraphChecker {
   std::atomic<bool> captured_{false};
   std::atomic<bool> always_asks_{false};
   std::atomic<bool> has_dismissals_{false};
+  std::atomic<bool> was_replayed_{false};
 
   // Guards all below while it can change, and is held while checks run. It is
   // never held while the handler reports or warns.
@@ -213,7 +214,8 @@ class GraphChecker {
   template <typename... Unused> void captureBegan(const Unused&...) {}
   template <typename... Unused> void captureEnded(const Unused&...) {}
   void beforeReplay() {}
-  template <typename... Unused> int standIn(const Unused&...) { return 0; }
+  template <typename Graph, typename Executable, typename Launch>
+  void replay(Graph&, Executable&, const Launch& launch) { launch(); }
   void afterReplay() {}
   void checkNow() {}
   bool hasFailed() { return true; }

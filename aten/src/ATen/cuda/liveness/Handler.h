@@ -29,6 +29,7 @@ class TORCH_CUDA_CPP_API Handler {
   virtual size_t rulesVersion() {
     return 0;
   }
+  virtual void onFirstReplay() {}
   // Hears of each of the graph's gaps once, and warns of each cause and place
   // once in the process.
   virtual void warn(const CoverageGap& gap);

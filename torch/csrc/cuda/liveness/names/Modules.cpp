@@ -13,13 +13,13 @@ bool isInstance(PyObject* object, PyTypeObject* type) {
       PyObject_TypeCheck(object, type);
 }
 
-// Visits the parameters, gradients and buffers of a module and its submodules,
-// each module once.
+// Visits the parameters, gradients, buffers and plain tensor attributes of a
+// module and its submodules, each module once.
 class TensorWalker {
  public:
   // The keys that lead from the first module to the tensor.
   using Path = c10::ArrayRef<py::handle>;
-  using Visit = c10::function_ref<void(const at::Tensor&, Path)>;
+  using Visit = c10::function_ref<void(const at::Tensor&, Path, bool is_plain)>;
 
   explicit TensorWalker(Visit visit) : visit_(visit) {}
 
@@ -28,13 +28,15 @@ class TensorWalker {
       return;
     }
     const Registries& in = Registries::get();
-    for (const py::handle registry : {in.parameters, in.buffers, in.modules}) {
+    for (const py::handle registry :
+         {in.parameters, in.buffers, in.attributes, in.modules}) {
       forEachItem(module, registry, [&](py::handle key, py::handle value) {
         path_.push_back(key);
         if (registry.is(in.modules)) {
           walk(value);
         } else if (isTensor(value.ptr())) {
-          visitTensor(THPVariable_Unpack(value.ptr()));
+          visitTensor(
+              THPVariable_Unpack(value.ptr()), registry.is(in.attributes));
         }
         path_.pop_back();
       });
@@ -42,12 +44,12 @@ class TensorWalker {
   }
 
  private:
-  void visitTensor(const at::Tensor& tensor) {
+  void visitTensor(const at::Tensor& tensor, bool is_plain) {
     static PyObject* const grad = PyUnicode_InternFromString("grad");
-    visit_(tensor, path_);
+    visit_(tensor, path_, is_plain);
     if (tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined()) {
       path_.emplace_back(grad);
-      visit_(tensor.grad(), path_);
+      visit_(tensor.grad(), path_, is_plain);
       path_.pop_back();
     }
   }
@@ -126,18 +128,24 @@ void forEachItem(py::handle module, py::handle registry, VisitItem visit) {
 
 std::pair<py::dict, py::list> namesByAddress(py::handle module) {
   py::dict names;
+  py::dict plain_names;
   py::list wrappers;
-  const auto add = [&](const at::Tensor& tensor, TensorWalker::Path path) {
-    std::string name;
-    appendPath(path, name);
-    if (const Address address = dataAddress(tensor)) {
-      PyDict_SetDefault(
-          names.ptr(), py::int_(address).ptr(), py::str(name).ptr());
-    } else if (isWrapper(tensor)) {
-      wrappers.append(py::make_tuple(tensor, name));
-    }
-  };
+  const auto add =
+      [&](const at::Tensor& tensor, TensorWalker::Path path, bool is_plain) {
+        std::string name;
+        appendPath(path, name);
+        if (const Address address = dataAddress(tensor)) {
+          PyDict_SetDefault(
+              (is_plain ? plain_names : names).ptr(),
+              py::int_(address).ptr(),
+              py::str(name).ptr());
+        } else if (isWrapper(tensor)) {
+          wrappers.append(py::make_tuple(tensor, name));
+        }
+      };
   TensorWalker(add).walk(module);
+  // An attribute may be a view of a parameter, whose name is the better one.
+  PyDict_Merge(names.ptr(), plain_names.ptr(), /*override=*/0);
   return {names, wrappers};
 }
 

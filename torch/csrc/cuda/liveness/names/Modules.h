@@ -57,8 +57,8 @@ void forEachItem(py::handle mapping, VisitItem visit);
 // Visits one of the module's Registries.
 void forEachItem(py::handle module, py::handle registry, VisitItem visit);
 
-// The paths of the module's parameters, gradients and buffers, by address. Then
-// the subclasses among them that may wrap other tensors, with their paths.
+// The paths of the module's tensors and their gradients, by address. Then the
+// subclasses among them that may wrap other tensors, with their paths.
 std::pair<py::dict, py::list> namesByAddress(py::handle module);
 
 } // namespace torch::cuda::liveness

@@ -1,5 +1,6 @@
 #include <torch/csrc/cuda/liveness/stepping/LaunchSpotter.h>
 
+#include <torch/csrc/cuda/liveness/PythonStack.h>
 #include <torch/csrc/cuda/liveness/names/Modules.h>
 
 namespace torch::cuda::liveness {
@@ -83,6 +84,19 @@ void LaunchSpotter::onOpen(const std::shared_ptr<Capture>& capture) {
   const std::lock_guard lock(mutex_);
   capture_ = capture;
   has_opened_ = true;
+}
+
+void LaunchSpotter::onOp(const OpStart& start, Capture& /*capture*/) {
+  if (start.op == nullptr || !start.op->is_autograd_node || !canUsePython() ||
+      PyGILState_GetThisThreadState() == nullptr) {
+    return;
+  }
+  const Gil gil;
+  const py::error_scope pending_error;
+  const py::object present = py::module::import("sys").attr("getprofile")();
+  if (present.is_none() || py::isinstance<LaunchSpotter>(present)) {
+    install(py::cast(this, py::return_value_policy::reference));
+  }
 }
 
 LaunchSpotter::Tensors LaunchSpotter::takeTensors() {

@@ -5,8 +5,9 @@
 
 namespace torch::cuda::liveness {
 
-// A profile function for the capturing thread. It notices a launch outside any
-// op while its line is still running, and finds its tensors in the frames.
+// A profile function for the capturing thread, and for autograd's. It notices a
+// launch outside any op while its line is still running, and finds its tensors
+// in the frames.
 class C10_HIDDEN LaunchSpotter final
     : public c10::cuda::liveness::TensorSpotter {
  public:
@@ -14,6 +15,9 @@ class C10_HIDDEN LaunchSpotter final
 
   void onOpen(
       const std::shared_ptr<c10::cuda::liveness::Capture>& capture) override;
+  void onOp(
+      const c10::cuda::liveness::OpStart& start,
+      c10::cuda::liveness::Capture& capture) override;
   Tensors takeTensors() override;
   // Makes this object of Python's the thread's profile function, which takes
   // itself away once the capture is over.

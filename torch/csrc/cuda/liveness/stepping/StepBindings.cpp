@@ -1,4 +1,5 @@
 #include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/cuda/liveness/Converter.h>
 #include <torch/csrc/cuda/liveness/Layers.h>
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
@@ -104,6 +105,7 @@ void bindSteps(py::module& module) {
   py::class_<ReplayStep>(module, "Step", local)
       .def_readonly("op", &ReplayStep::op)
       .def_readonly("ends_op", &ReplayStep::ends_op)
+      .def_readonly("has_blank_fill", &ReplayStep::has_blank_fill)
       .def_readonly("backward", &ReplayStep::backward)
       .def_readonly("inputs", &ReplayStep::inputs)
       .def_readonly("outputs", &ReplayStep::outputs)
@@ -123,9 +125,8 @@ void bindSteps(py::module& module) {
           })
       .def(
           "steps", &Stepper::steps, py::return_value_policy::reference_internal)
-      .def("is_before", &Stepper::isBefore, NoGil())
-      .def("is_after", &Stepper::isAfter, NoGil())
-      .def("run_through", &Stepper::runThrough, NoGil())
+      .def("is_at", &Stepper::isAt, NoGil())
+      .def("run_up_to", &Stepper::runUpTo, NoGil())
       .def("finish", &Stepper::finish, NoGil());
   py::reinterpret_borrow<CheckerClass>(module.attr("GraphChecker"))
       .def(

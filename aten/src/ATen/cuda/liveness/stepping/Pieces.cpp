@@ -249,11 +249,14 @@ void Pieces::giveUp() {
   }
 }
 
-void Pieces::run(Index piece) {
-  if (pieces_[piece].state == State::Waiting) {
+void Pieces::waitForStream() {
+  if (!has_given_up_) {
     running_.emplace_back(kNone, stream_);
     wait();
   }
+}
+
+void Pieces::run(Index piece) {
   if (pieces_[piece].state == State::Waiting) {
     launch(piece, stream_);
     wait();

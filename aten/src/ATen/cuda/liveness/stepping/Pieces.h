@@ -28,6 +28,8 @@ class Pieces {
 
   // Begins a replay. It runs nothing yet.
   void start(CUstream stream);
+  // For the program's own work there. Its patience is that of run().
+  void waitForStream();
   // Launches the piece unless it has been, and waits for it. All earlier ones
   // must have been run. It throws a Fault.
   //

@@ -30,9 +30,8 @@ View argumentOf(const Record& record, const Op& op, const Operand& tensor) {
   return view;
 }
 
-// It keeps one view at each address.
 struct Views {
-  void add(View view) {
+  void addUnlessAtSameAddress(View view) {
     if (addresses.insert(view.data).second) {
       all.push_back(std::move(view));
     }
@@ -182,7 +181,11 @@ class Planner {
     // The graph keeps an argument alive only if a node uses it.
     ska::flat_hash_set<Address> used;
     std::vector<const Block*> touched;
+    bool is_blank = true;
     for (const Index node : step.nodes) {
+      const bool fills = sights_.blank_fills.count(record_.nodes[node].op) != 0;
+      step.has_blank_fill |= fills;
+      is_blank &= fills;
       for (const Access* access : accesses_[node]) {
         touched.push_back(access->block.get());
         if (access->operand != kNone) {
@@ -190,7 +193,7 @@ class Planner {
         }
         if (auto view = step.ends_op ? std::nullopt : viewFor(*access)) {
           view->is_fresh = isUntouched(access->block);
-          given.add(std::move(*view));
+          given.addUnlessAtSameAddress(std::move(*view));
         }
       }
     }
@@ -202,8 +205,12 @@ class Planner {
       for (const Operand& tensor : op.operands.of(record_.operands)) {
         if (isOverwritten(op, tensor)) {
           overwritten.insert(tensor.data);
-        } else if (isViewable(tensor) && used.count(tensor.storage) != 0) {
-          inputs.add(argumentOf(record_, op, tensor));
+        } else if (
+            (isViewable(tensor) ||
+             (tensor.memory == MemoryKind::Pinned && !tensor.is_empty)) &&
+            used.count(tensor.storage) != 0) {
+          inputs.addresses.insert(tensor.data);
+          inputs.all.push_back(argumentOf(record_, op, tensor));
         }
       }
       step.outputs = outputsOf(record_, step.op);
@@ -215,7 +222,9 @@ class Planner {
       }
       step.inputs = std::move(inputs.all);
     }
-    touched_.insert(touched.begin(), touched.end());
+    if (!is_blank) {
+      touched_.insert(touched.begin(), touched.end());
+    }
   }
 
   bool isUntouched(const BlockPtr& block) const {
@@ -294,12 +303,12 @@ std::vector<View> outputsOf(const Record& record, Index index) {
   Views views;
   for (const Operand& tensor : op.results.of(record.operands)) {
     if (isViewable(tensor)) {
-      views.add(viewOf(record, tensor));
+      views.addUnlessAtSameAddress(viewOf(record, tensor));
     }
   }
   for (const Operand& tensor : op.operands.of(record.operands)) {
     if (isViewable(tensor) && writesArgument(*op.type, tensor.argument)) {
-      views.add(argumentOf(record, op, tensor));
+      views.addUnlessAtSameAddress(argumentOf(record, op, tensor));
     }
   }
   return std::move(views.all);

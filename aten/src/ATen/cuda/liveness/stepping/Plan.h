@@ -29,6 +29,8 @@ struct ReplayStep {
   Index op = kNone;
   // No later step belongs to that op.
   bool ends_op = false;
+  // It fills new memory with the default NaN, as deterministic mode does.
+  bool has_blank_fill = false;
   // The autograd node that it ran in. Its trace is then that of the forward op.
   std::string_view backward;
   Use place;
@@ -46,6 +48,8 @@ struct Sights {
   std::map<std::pair<Tick, Address>, View> tensors;
   // Where the forward op of each autograd node ran.
   std::map<Index, Trace> forwards;
+  // The ops that only fill new memory with NaN.
+  std::set<Index> blank_fills;
 };
 
 std::vector<ReplayStep> planSteps(

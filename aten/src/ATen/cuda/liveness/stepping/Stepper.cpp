@@ -1,7 +1,9 @@
 #include <ATen/cuda/liveness/stepping/Stepper.h>
 
+#include <ATen/Context.h>
 #include <ATen/cuda/liveness/GraphChecker.h>
 #include <c10/cuda/liveness/Stacks.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
@@ -39,8 +41,30 @@ class OwnCalls {
 };
 
 struct StepObserver final : OpObserver {
-  // Of the ops that share a sequence number, the last has made the node.
   void onOp(const OpStart& start, Capture& /*capture*/) override {
+    noteBlankFill(start);
+    noteSequence(start);
+  }
+
+  // Deterministic mode fills new memory with NaN, right after it is allocated.
+  void noteBlankFill(const OpStart& start) {
+    static thread_local bool has_allocated = false;
+    if (start.type.role == OpType::Role::Idle) {
+      return;
+    }
+    const bool allocates = start.type.role == OpType::Role::Allocates ||
+        start.type.name == "aten::resize_";
+    if (std::exchange(has_allocated, allocates) && !start.is_outermost &&
+        start.type.name == "aten::fill_" &&
+        at::globalContext().deterministicAlgorithms() &&
+        at::globalContext().deterministicFillUninitializedMemory()) {
+      const std::lock_guard lock(mutex);
+      sights.blank_fills.insert(start.index);
+    }
+  }
+
+  // Of the ops that share a sequence number, the last has made the node.
+  void noteSequence(const OpStart& start) {
     const at::RecordFunction& function = start.function;
     if (function.seqNr() < 0) {
       return;
@@ -162,43 +186,42 @@ void Stepper::runWhole(const std::string& reason) {
       str("the steps of a graph with ", reason, ", so it runs in one piece"));
 }
 
-CUgraphExec Stepper::standInFor(CUgraphExec graph) {
-  finish(replay_);
-  std::string obstacle;
+void Stepper::start(CUgraphExec graph) {
+  const OwnCalls calls(context_);
+  CUstream stream = getCurrentCUDAStream(device_).stream();
+  empty_ = empty_ != nullptr ? empty_ : makeEmptyGraph();
+  TORCH_CHECK(empty_ != nullptr, "CUDA refused to begin a stepped replay.");
   // Our copies would lack a change that was made through it.
   for (const CoverageGap& gap : checker_.coverage().gaps()) {
-    obstacle = gap.cause == "raw-handle" ? "a raw handle in use" : obstacle;
-  }
-  {
-    const OwnCalls calls(context_);
-    CUstream stream = getCurrentCUDAStream(device_).stream();
-    const std::lock_guard lock(mutex_);
-    empty_ = empty_ != nullptr ? empty_ : makeEmptyGraph();
-    TORCH_CHECK(empty_ != nullptr, "CUDA refused to begin a stepped replay.");
-    try {
-      if (!is_whole_ && obstacle.empty()) {
-        pieces_->start(stream);
-      }
-    } catch (const std::invalid_argument& error) {
-      obstacle = error.what();
-    }
-    if (is_whole_ || !obstacle.empty()) {
-      pieces_ = std::make_unique<Pieces>(graph);
-      pieces_->start(stream);
+    if (!is_whole_ && gap.cause == "raw-handle") {
+      runWhole("a raw handle in use");
     }
   }
-  if (!is_whole_ && !obstacle.empty()) {
-    runWhole(obstacle);
-    checker_.warnOfGaps();
+  try {
+    if (!is_whole_) {
+      return pieces_->start(stream);
+    }
+  } catch (const std::invalid_argument& error) {
+    runWhole(error.what());
   }
-  return empty_;
+  pieces_ = std::make_unique<Pieces>(graph);
+  pieces_->start(stream);
 }
 
-void Stepper::runReplay() {
-  std::unique_lock lock(mutex_);
+// An empty graph takes the place of the program's in its launch.
+void Stepper::runReplay(CUgraphExec& executable, function_ref<void()> launch) {
+  const std::lock_guard lock(mutex_);
+  finish(replay_);
+  start(executable);
+  {
+    const auto restore = make_scope_exit(
+        [&, own = std::exchange(executable, empty_)] { executable = own; });
+    launch();
+  }
   const Replay replay = ++replay_;
   next_ = 0;
-  lock.unlock();
+  has_lost_order_ = false;
+  checker_.warnOfGaps();
   const OwnCalls calls(context_);
   try {
     if (driver_ && driver_->drive(replay)) {
@@ -211,53 +234,46 @@ void Stepper::runReplay() {
   finish(replay);
 }
 
-bool Stepper::isBefore(Replay replay, Index step) {
+bool Stepper::isAt(Replay replay, Index step) {
   const std::lock_guard lock(mutex_);
-  return replay == replay_ && next_ == step && step < steps().size() &&
-      pieces_->reached() == steps()[step].pieces.begin;
+  const auto& all = steps();
+  return replay == replay_ && next_ == step && !pieces_->hasGivenUp() &&
+      pieces_->reached() == (step == 0 ? 0 : all[step - 1].pieces.end);
 }
 
-bool Stepper::isAfter(Replay replay, Index step) {
+void Stepper::runUpTo(Replay replay, Index end) {
   const std::lock_guard lock(mutex_);
-  return replay == replay_ && next_ == step + 1 && !pieces_->hasGivenUp() &&
-      pieces_->reached() == steps()[step].pieces.end;
-}
-
-void Stepper::runThrough(Replay replay, Index last) {
-  std::unique_lock lock(mutex_);
   if (replay != replay_ || next_ >= steps().size()) {
     return;
   }
   // The program has run since the last step, and may have freed an input.
   if (checker_.inputs().watched.hasNewDeaths()) {
     const Index next = std::exchange(next_, kNone);
-    lock.unlock();
     checker_.beforeReplay();
-    lock.lock();
     next_ = replay == replay_ ? next : next_;
   }
   Index slow = kNone;
+  const auto note_order = [&](Index step) {
+    if (!isAt(replay, next_) && !std::exchange(has_lost_order_, true)) {
+      slow = step;
+    }
+  };
   try {
     const OwnCalls calls(context_);
-    for (; replay == replay_ && next_ <= last && next_ < steps().size();
-         ++next_) {
+    pieces_->waitForStream();
+    note_order(next_);
+    while (replay == replay_ && next_ < std::min(end, endOf(steps()))) {
       const Range range = steps()[next_].pieces;
-      const bool was_alone = pieces_->reached() == range.begin;
       for (Index piece = range.begin; piece < range.end; ++piece) {
         pieces_->run(piece);
       }
-      if (was_alone && slow == kNone &&
-          (pieces_->reached() != range.end || pieces_->hasGivenUp())) {
-        slow = next_;
-      }
+      note_order(next_++);
     }
   } catch (const Pieces::Fault& fault) {
     next_ = kNone;
-    lock.unlock();
     report(fault);
   }
-  lock.unlock();
-  if (slow != kNone) {
+  if (slow < steps().size()) {
     noteGap(
         "ran-together",
         "the steps that ran beside or after one that did not end alone",
@@ -297,9 +313,11 @@ void Stepper::report(const Pieces::Fault& fault) {
     problem += step.inputs.empty() ? ". Its tensors are " : ". It writes ";
     problem += describe(step.outputs, names);
   }
-  const char* other =
-      step.nodes.empty() ? "The graph" : "A node outside any op";
-  std::string name(use.op.empty() ? other : use.op);
+  std::string name(step.nodes.empty() ? "The graph" : use.op);
+  if (name.empty()) {
+    const bool is_plain = !use.kernel.empty() && use.kernel.rfind("_Z", 0) != 0;
+    name = is_plain ? use.kernel : "A node outside any op";
+  }
   checker_.handler().report(
       {findingAbout(kFault, fault.piece, std::move(name), problem, use)},
       checker_.info(),

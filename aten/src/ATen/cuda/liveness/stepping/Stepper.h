@@ -39,22 +39,22 @@ class TORCH_CUDA_CPP_API Stepper final : public Check {
   const std::vector<ReplayStep>& steps() const {
     return is_whole_ ? whole_step_ : steps_;
   }
-  // Whether the replay is just before this step, or just after it.
-  bool isBefore(Replay replay, Index step);
-  bool isAfter(Replay replay, Index step);
-  // Runs all up to that step. A fault is reported, and thrown in any mode.
-  void runThrough(Replay replay, Index step);
+  // Whether all before this step has run, and nothing else.
+  bool isAt(Replay replay, Index step);
+  // Runs the steps before that one, and waits for the stream. A fault is
+  // reported, and thrown in any mode.
+  void runUpTo(Replay replay, Index end);
   void finish(Replay replay) {
-    runThrough(replay, kNone - 1);
+    runUpTo(replay, kNone);
   }
 
   bool runsReplays() const override {
     return true;
   }
-  CUgraphExec standInFor(CUgraphExec graph) override;
-  void runReplay() override;
+  void runReplay(CUgraphExec& executable, function_ref<void()> launch) override;
 
  private:
+  void start(CUgraphExec graph);
   void runWhole(const std::string& reason);
   void noteGap(std::string_view cause, std::string what, Index step = kNone);
   [[noreturn]] void report(const Pieces::Fault& fault);
@@ -67,11 +67,12 @@ class TORCH_CUDA_CPP_API Stepper final : public Check {
   std::atomic<bool> is_whole_{false};
   std::unique_ptr<Driver> driver_;
 
-  // Guards all below. No Python runs under it.
-  std::mutex mutex_;
+  // Guards all below. It is held for a whole replay, in which Python runs.
+  std::recursive_mutex mutex_;
   std::unique_ptr<Pieces> pieces_;
   CUgraphExec empty_ = nullptr;
-  std::atomic<Replay> replay_{0};
+  Replay replay_ = 0;
+  bool has_lost_order_ = false;
   // The step that comes next. None if no replay is under way.
   Index next_ = kNone;
 };
