@@ -109,13 +109,6 @@ CUresult cuGraphInstantiateWithFlags(
   });
 }
 
-CUresult cuGraphUpload(CUgraphExec executable, CUstream handle) {
-  return call(__func__, [&] {
-    CUgraphExec_st::from(executable);
-    refuseIfCapturing(streamOf(handle));
-  });
-}
-
 CUresult cuGraphNodeSetEnabled(CUgraphExec in, CUgraphNode node, unsigned on) {
   return call(__func__, [&] {
     const auto twin = CUgraphExec_st::from(in).twins.find(node);

@@ -114,13 +114,11 @@ Pieces::Pieces(const Record& record) : Pieces() {
   }
 }
 
-Pieces::Pieces(CUgraphExec whole) : pieces_{{nullptr, whole}} {}
+Pieces::Pieces(CUgraphExec whole) : pieces_(1), whole_(whole) {}
 
 Pieces::~Pieces() {
+  dropExecutables();
   for (const Piece& piece : pieces_) {
-    if (piece.graph != nullptr && piece.executable != nullptr) {
-      AT_DRIVER(cuGraphExecDestroy, piece.executable);
-    }
     if (piece.graph != nullptr) {
       AT_DRIVER(cuGraphDestroy, piece.graph);
     }
@@ -130,27 +128,44 @@ Pieces::~Pieces() {
   }
 }
 
-// All are made now, since making one may wait for a kernel that is running.
+void Pieces::dropExecutables() {
+  for (CUgraphExec executable : std::exchange(executables_, {})) {
+    AT_DRIVER(cuGraphExecDestroy, executable);
+  }
+}
+
 void Pieces::start(CUstream stream) {
   for (Piece& piece : pieces_) {
     piece.state = State::Waiting;
-    if (piece.executable == nullptr) {
-      require(instantiate(piece.graph, piece.executable));
-      require(AT_DRIVER(cuGraphUpload, piece.executable, stream));
+    // Later it would be too late to run the graph in one piece.
+    if (CUgraphExec trial = nullptr; !has_started_ && whole_ == nullptr) {
+      require(instantiate(piece.graph, trial));
+      AT_DRIVER(cuGraphExecDestroy, trial);
     }
   }
+  has_started_ = true;
   stream_ = stream;
   running_.clear();
   reached_ = 0;
   has_given_up_ = false;
 }
 
+// An executable graph takes 100 KB of the GPU's memory, so none is kept.
 void Pieces::launch(Index piece, CUstream stream) {
   pieces_[piece].state = State::Running;
   reached_ = std::max(reached_, piece + 1);
   running_.emplace_back(piece, stream);
-  const CUresult result =
-      AT_DRIVER(cuGraphLaunch, pieces_[piece].executable, stream);
+  CUgraphExec executable = whole_;
+  CUresult result = CUDA_SUCCESS;
+  if (executable == nullptr) {
+    result = instantiate(pieces_[piece].graph, executable);
+  }
+  if (result == CUDA_SUCCESS) {
+    if (executable != whole_) {
+      executables_.push_back(executable);
+    }
+    result = AT_DRIVER(cuGraphLaunch, executable, stream);
+  }
   if (result != CUDA_SUCCESS) {
     throw Fault{result, piece, running_.size() > 1};
   }
@@ -211,7 +226,7 @@ void Pieces::wait() {
       has_news = true;
     }
     if (running_.empty()) {
-      return;
+      return dropExecutables();
     }
     const auto waited = Clock::now() - since;
     if (const Index oldest = running_[0].first; oldest != kNone) {

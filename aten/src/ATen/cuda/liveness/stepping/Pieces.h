@@ -50,7 +50,6 @@ class Pieces {
   enum class State : uint8_t { Waiting, Running, Done };
   struct Piece {
     CUgraph graph = nullptr;
-    CUgraphExec executable = nullptr;
     SmallVector<Index, 1> after;
     State state = State::Waiting;
     // It has taken long before.
@@ -60,11 +59,16 @@ class Pieces {
   Pieces() = default;
   void launch(Index piece, CUstream stream);
   void launchCompany();
+  void dropExecutables();
   bool dropFinished();
   void wait();
   void giveUp();
 
   std::vector<Piece> pieces_;
+  CUgraphExec whole_ = nullptr;
+  // Those that may still be running.
+  std::vector<CUgraphExec> executables_;
+  bool has_started_ = false;
   CUstream stream_ = nullptr;
   std::vector<CUstream> spare_streams_;
   std::vector<std::pair<Index, CUstream>> running_;
