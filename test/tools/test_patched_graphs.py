@@ -178,7 +178,7 @@ class TestPatchedGraphs(LivenessTestCase):
         self.assertEqual(torch.cuda.current_stream(), stream)
 
     def test_subclass_without_the_keyword(self):
-        if hasattr(self.graphs.CUDAGraph, "capture_end_pre"):
+        if importlib.util.find_spec("torch.utils._cuda_debug"):
             self.skipTest("this torch passes the keyword itself")
 
         class Subclass(self.graphs.CUDAGraph):
