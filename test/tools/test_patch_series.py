@@ -900,7 +900,8 @@ class TestVerify(SeriesTestCase):
         def run(command, **options):
             if "pip" not in command:
                 return real(command, **options)
-            self.assertEqual(command[-3:], ["--dest", str(cache), "torch==2.11.0"])
+            wanted = "torch==2.11.0,!=2.11.0+cpu"
+            self.assertEqual(command[-3:], ["--dest", str(cache), wanted])
             return [shutil.copy(wheel, cache) for wheel in self.top.glob("*.whl")]
 
         cache.mkdir()

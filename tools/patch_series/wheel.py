@@ -96,7 +96,9 @@ def download(version: str, cache: Path) -> Path:
             "--no-deps",
             "--only-binary=:all:",
         ]
-        subprocess.run([*pip, "--dest", str(cache), f"torch=={version}"], check=False)
+        # Pip would prefer a CPU build, which lacks the libraries that confirm the hunks.
+        wanted = f"torch=={version},!={version}+cpu"
+        subprocess.run([*pip, "--dest", str(cache), wanted], check=False)
     file = cached()
     if file is None:
         raise SeriesError(
