@@ -11,5 +11,11 @@ die() {
   exit 1
 }
 
+# lacks COMMAND FIX: prints a line for stop_for if the command is missing.
+lacks() { command -v "$1" >/dev/null || echo "$1 is missing. To fix: $2"; }
+
+# stop_for LINES: ends with an error for each line, if there is any.
+stop_for() { [[ ! $1 ]] || die "${1//$'\n'/$'\n'error: }"; }
+
 # need COMMAND FIX
-need() { command -v "$1" >/dev/null || die "$1 is missing. To fix: $2"; }
+need() { stop_for "$(lacks "$@")"; }

@@ -1,34 +1,66 @@
 #!/usr/bin/env bash
 # Debian trixie's PyTorch 2.6.0: its source, a root to build it in, and a quick unoptimised build.
 #
-#   debian.sh fetch DIR           unpack the source into DIR (needs no privileges)
-#   debian.sh headers DIR         unpack the headers of Debian's build, the generated ones too, into DIR
-#   debian.sh root ROOT cpu|cuda  make or complete a trixie root with the build's packages
-#   debian.sh run ROOT COMMAND    run a shell command inside the root
+#   debian.sh fetch DIR                unpack the source into DIR (needs no privileges)
+#   debian.sh headers DIR              unpack the headers of Debian's build, the generated ones too, into DIR
+#   debian.sh root ROOT cpu|cuda       make or complete a trixie root with the build's packages
+#   debian.sh run ROOT COMMAND         run a shell command inside the root
+#   debian.sh check DIR ROOT cpu|cuda  print a line for each thing that fetch, root and run would lack
 #
 # Every step can be repeated after an interruption.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
+KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
+
 mirror() {
-  local found=${DEBIAN_MIRROR:-}
   # shellcheck disable=SC2016
-  [[ $found ]] || found=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
-  [[ $found ]] || die "apt knows no Debian mirror. Run 'apt-get update', or set DEBIAN_MIRROR to a mirror's URL."
-  echo "$found"
+  echo "${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 2>/dev/null | head -n 1)}"
 }
+
+lacks_to_download() {
+  lacks apt-get "use a Debian or Ubuntu machine, or pass your own PyTorch checkout"
+  [[ -e $KEYRING ]] || echo "Debian's keyring is missing. To fix: apt-get install debian-archive-keyring"
+  [[ $(mirror) ]] || echo "apt knows no Debian mirror. To fix: apt-get update, or set DEBIAN_MIRROR to a mirror's URL"
+}
+
+lacks_to_fetch() {
+  [[ ! -e $1 ]] || return 0
+  lacks_to_download
+  lacks dpkg-source "apt-get install dpkg-dev"
+}
+
+lacks_to_run() {
+  lacks unshare "apt-get install util-linux"
+  lacks mount "apt-get install mount"
+  if [[ $(id -u) != 0 ]]; then
+    echo "the Debian build runs in a chroot. To fix: run it as root, or pass your own PyTorch checkout"
+    return
+  fi
+  lacks chroot "put /usr/sbin on the PATH"
+  if command -v unshare >/dev/null && ! unshare -m true 2>/dev/null; then
+    echo "this root user may not mount. To fix: give the container CAP_SYS_ADMIN, or pass your own PyTorch checkout"
+  fi
+}
+
+lacks_to_make_root() {
+  [[ ! -e $1/.ready-$2 ]] || return 0
+  lacks_to_download
+  [[ -e $1/.bootstrapped ]] || lacks debootstrap "apt-get install debootstrap"
+}
+
+check() { { lacks_to_fetch "$1"; lacks_to_make_root "$2" "$3"; lacks_to_run; } | sort -u; }
 
 # download deb|deb-src APT_ARGUMENT...: into $scratch, through package lists that leave the machine's own alone.
 download() {
-  local kind=$1 keyring=/usr/share/keyrings/debian-archive-keyring.gpg url
+  local kind=$1 url
   shift
-  need apt-get "use a Debian or Ubuntu machine, or pass your own PyTorch checkout"
-  [[ -e $keyring ]] || die "Debian's keyring is missing. To fix: apt-get install debian-archive-keyring"
+  stop_for "$(lacks_to_download)"
   url=$(mirror)
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
   mkdir -p "$scratch/lists/partial"
-  echo "$kind [signed-by=$keyring] $url trixie main" >"$scratch/sources.list"
+  echo "$kind [signed-by=$KEYRING] $url trixie main" >"$scratch/sources.list"
   local apt=(apt-get -qq -o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
     -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch" -o "APT::Sandbox::User=$(id -un)")
   "${apt[@]}" update
@@ -38,7 +70,7 @@ download() {
 fetch() {
   local target=$1
   [[ -e $target ]] && return
-  need dpkg-source "apt-get install dpkg-dev"
+  stop_for "$(lacks_to_fetch "$target")"
   step "Fetching Debian's PyTorch source"
   download deb-src source --download-only pytorch
   mkdir -p "$(dirname "$target")"
@@ -70,8 +102,7 @@ run() {
 root() {
   local root=$1 flavour=$2 url
   [[ -e $root/.ready-$flavour ]] && return
-  [[ $(id -u) == 0 ]] || die "the Debian build runs in a chroot. Run it as root, or pass your own PyTorch checkout."
-  need debootstrap "apt-get install debootstrap"
+  stop_for "$(lacks_to_make_root "$root" "$flavour"; lacks_to_run)"
   url=$(mirror)
   if [[ ! -e $root/.bootstrapped ]]; then
     step "Making a Debian trixie root"
@@ -94,6 +125,6 @@ root() {
 }
 
 case ${1:-} in
-  fetch | headers | root | run) "$@" ;;
-  *) die "usage: debian.sh fetch DIR | headers DIR | root ROOT cpu|cuda | run ROOT COMMAND" ;;
+  fetch | headers | root | run | check) "$@" ;;
+  *) die "usage: debian.sh fetch DIR | headers DIR | root ROOT cpu|cuda | run ROOT COMMAND | check DIR ROOT cpu|cuda" ;;
 esac

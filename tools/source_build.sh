@@ -9,16 +9,26 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 python=${PYTHON:-python3}
 
+lacks_to_apply() {
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
+    echo "$python is missing or too old. To fix: install Python 3.10 or later, or set PYTHON"
+  lacks git "apt-get install git"
+}
+
 apply() {
   step "Applying the series"
   PYTHONPATH=$REPO/tools "$python" -m patch_series apply "$1"
 }
 
 own_tree() {
-  local tree before version
-  [[ -d $1 ]] || die "$1 is not a folder"
+  local tree before version compiler=${CXX:-c++}
+  stop_for "$(
+    [[ -d $1 ]] || echo "$1 is not a folder"
+    lacks_to_apply
+    "$python" -m pip --version &>/dev/null || echo "$python has no pip. To fix: set PYTHON to the one that builds PyTorch"
+    lacks "${compiler%% *}" "install a C++ compiler (apt-get install g++), or set CXX"
+  )"
   tree=$(CDPATH='' cd -- "$1" && pwd)
-  "$python" -m pip --version >/dev/null || die "$python has no pip. Set PYTHON to the one that you build PyTorch with."
   local record=$tree/.graph-liveness/applied.json
   before=$(cksum "$record" 2>/dev/null || true)
   apply "$tree"
@@ -43,7 +53,11 @@ debian_tree() {
   top=$(realpath -m "${SOURCE_BUILD_DIR:-$REPO/build/source}")
   case ${USE_CUDA:-0} in 1 | [Oo][Nn] | [Yy] | [Yy][Ee][Ss] | [Tt][Rr][Uu][Ee]) flavour=cuda ;; esac
   local root=$top/root tree=$top/root/build/$flavour
-  [[ $(id -u) == 0 ]] || die "the Debian build runs in a chroot. Run it as root, or pass your own PyTorch checkout."
+  stop_for "$(
+    lacks_to_apply
+    lacks flock "apt-get install util-linux"
+    "$REPO/tools/debian.sh" check "$top/pristine" "$root" "$flavour"
+  )"
 
   "$REPO/tools/debian.sh" fetch "$top/pristine"
   "$REPO/tools/debian.sh" root "$root" "$flavour"
@@ -69,7 +83,6 @@ debian_tree() {
   step "The wheel needs Debian trixie's libraries. To run a command among them: tools/debian.sh run '$root' COMMAND"
 }
 
-need "$python" "install Python 3.10 or later, or set PYTHON"
 case $# in
   0) debian_tree ;;
   1) own_tree "$1" ;;

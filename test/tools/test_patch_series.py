@@ -932,6 +932,46 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
     return name
 """
 
+    def lacking(self, *args, user=0):
+        """The errors of a run that finds only the shell's basic tools."""
+        folder = Path(tempfile.mkdtemp(dir=self.top))
+        for tool in ("bash", "dirname", "head", "realpath", "sort"):
+            (folder / tool).symlink_to(shutil.which(tool))
+        for tool, script in {"id": f"echo {user}", "unshare": "exit 1"}.items():
+            write(folder, {tool: f"#!/bin/sh\n{script}\n"})
+            (folder / tool).chmod(0o755)
+        with self.assertUntouched(self.top):
+            done = subprocess.run(
+                [TOOLS / "source_build.sh", *args],
+                env={"PATH": folder, "SOURCE_BUILD_DIR": self.top / "source"},
+                capture_output=True,
+                text=True,
+            )
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stderr, r"\A(error: .*\n)+\Z")
+        return done.stderr
+
+    def test_names_all_that_the_debian_build_lacks(self):
+        errors = self.lacking()
+        tools = "python3 git flock apt-get dpkg-source debootstrap mount chroot"
+        for tool in tools.split():
+            self.assertEqual(errors.count(f"error: {tool} is missing"), 1, errors)
+        self.assertIn("no Debian mirror", errors)
+        self.assertIn("may not mount", errors)
+        self.assertRegex(self.lacking(user=1000), "(?s)debootstrap.*run it as root")
+
+    def test_a_resumed_build_needs_nothing_to_download_with(self):
+        write(self.top / "source", {"pristine/version.txt": "", "root/.ready-cpu": ""})
+        errors = self.lacking()
+        self.assertIn("git is missing", errors)
+        self.assertNotRegex(errors, "apt-get is|mirror|dpkg-source|debootstrap")
+
+    def test_names_all_that_a_build_of_your_tree_lacks(self):
+        self.assertRegex(
+            self.lacking(self.top / "nowhere"),
+            r"(?s)not a folder.*python3 is missing.*git is.*no pip.*c\+\+ is missing",
+        )
+
     def test_own_tree(self):
         shutil.copytree(TOOLS, self.repo / "tools")
         project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
