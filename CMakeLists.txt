@@ -63,7 +63,7 @@ TORCH_VERSION = "@TORCH_VERSION@"
 TORCH_COMMIT = "@TORCH_COMMIT@"
 CUDA = @with_cuda@
 ]] @ONLY)
-install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_for.py" DESTINATION ${package})
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_for.py" torch/cuda/graph_liveness/_version.py DESTINATION ${package})
 # The package stands where torch.cuda stands in a patched tree.
 install(DIRECTORY addon/${package}/ torch/cuda/ DESTINATION ${package} FILES_MATCHING PATTERN "*.py"
   PATTERN __pycache__ EXCLUDE)

@@ -77,8 +77,10 @@ command=("${command[@]/code=sm_/code=compute_}")
 LAUNCHER
 chmod +x "$own/cxx" "$own/nvcc"
 
-# Debian's source has a fixed local version and ignores PYTORCH_BUILD_VERSION.
-sed "s/'+debian'/'+liveness.$flavour'/" tools/generate_torch_version.py | update tools/generate_torch_version.py
+# Debian's source has a fixed local version and ignores PYTORCH_BUILD_VERSION. An earlier build has left its own there.
+release=$(sed -n 's/^__version__ = "\(.*\)"/\1/p' torch/cuda/graph_liveness/_version.py)
+sed -E "s/'\+(debian|liveness[^']*)'/'+liveness.$release.$flavour'/" tools/generate_torch_version.py |
+  update tools/generate_torch_version.py
 
 export USE_SYSTEM_LIBS=1 BLAS=Generic GENERIC_BLAS_LIBRARIES=blas ONNX_NAMESPACE=onnx LDFLAGS=-fuse-ld=mold
 export CC=clang-19 CXX=clang++-19 CMAKE_CXX_COMPILER_LAUNCHER=$own/cxx CMAKE_PROJECT_Torch_INCLUDE=$own/project.cmake

@@ -39,7 +39,7 @@ own_tree() {
   # PyTorch would put the number after the local tag.
   if [[ $version != *+* ]]; then
     ((${PYTORCH_BUILD_NUMBER:-1} <= 1)) || version+=.post$PYTORCH_BUILD_NUMBER
-    version+=+liveness
+    version+=+liveness.$(sed -n 's/^__version__ = "\(.*\)"/\1/p' "$tree/torch/cuda/graph_liveness/_version.py")
     PYTORCH_BUILD_NUMBER=1
   fi
   step "Building torch $version"

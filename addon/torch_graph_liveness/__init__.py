@@ -4,6 +4,9 @@
 look for `install` before it is defined.
 """
 
+from ._version import __version__ as __version__
+
+
 __all__ = ["install"]
 
 

@@ -89,6 +89,16 @@ class TestInstall(TestCase):
         source = "import torch_graph_liveness; print('torch' in sys.modules); torch_graph_liveness.install(); state()"
         self.assertEqual(self.run_python(source), (["False", "checker guard"], ""))
 
+    def test_version_is_the_installed_one(self):
+        source = """
+            from importlib import metadata
+            import torch, torch_graph_liveness
+            print(metadata.version("torch-graph-liveness").partition("+")[0])
+            print(torch_graph_liveness.__version__, torch.cuda.graph_liveness.__version__)
+        """
+        installed, ours = self.run_python(source)[0]
+        self.assertEqual(ours.split(), [installed, installed])
+
     def test_with_autoload_off(self):
         source = """
             import torch_graph_liveness

@@ -4,6 +4,7 @@
 import importlib.util
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,40 @@ class TestPinnedWheels(InFolder):
                 each["metadata"]["version"] for each in json.loads(report)["install"]
             ]
             self.assertEqual(sorted(chosen), [version, torch])
+
+    @unittest.skipUnless(
+        importlib.util.find_spec("scikit_build_core"), "needs scikit-build-core"
+    )
+    def test_pip_upgrades_the_first_release(self):
+        source = REPO / "torch/cuda/graph_liveness/_version.py"
+        version = runpy.run_path(str(source))["__version__"]
+        target = self.top / "venv"
+        venv.create(target, symlinks=True)
+
+        def pip(*args):
+            command = [sys.executable, "-m", "pip", "-q", *args, "--no-index"]
+            env = {**ENV, "PIP_CONFIG_FILE": os.devnull}
+            subprocess.run(command, env=env, check=True)
+
+        def upgrade():
+            wanted = "--find-links", self.top, "torch==2.11.0", "torch-graph-liveness"
+            pip("--python", target, "install", "--upgrade", *wanted)
+            return sorted(it.stem for it in target.glob("lib/*/*/*.dist-info"))
+
+        old = "torch_graph_liveness-0.1.0+torch2.11.0"
+        self.wheel("torch", "2.11.0")
+        pin_wheel.pin(self.wheel("torch_graph_liveness", "0.1.0"), "2.11.0")
+        self.assertEqual(upgrade(), ["torch-2.11.0", old])
+        # The project's own metadata, with nothing compiled.
+        options = "--no-build-isolation", "--config-settings=wheel.cmake=false"
+        for torch in ("2.11.0", "2.13.0"):
+            pip("wheel", *options, "--wheel-dir", self.top, REPO)
+            (built,) = self.top.glob(f"torch_graph_liveness-{version}-*.whl")
+            pin_wheel.pin(built, torch)
+        self.wheel("torch", "2.13.0")
+        new = f"torch_graph_liveness-{version}+torch2.11.0"
+        self.assertNotEqual(new, old)
+        self.assertEqual(upgrade(), ["torch-2.11.0", new])
 
     def test_refuses_a_wheel_that_is_pinned(self):
         wheel = self.wheel("torch_graph_liveness", "0.1.0+torch2.11.0")

@@ -974,6 +974,9 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
 
     def test_own_tree(self):
         shutil.copytree(TOOLS, self.repo / "tools")
+        version = "torch/cuda/graph_liveness/_version.py"
+        text = (TOOLS.parent / version).read_text()
+        write(self.repo, {version: re.sub('".*"', '"7.8.9"', text)})
         project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
         write(self.tree, {"pyproject.toml": project, "backend.py": self.BACKEND})
         env = {
@@ -994,7 +997,7 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
             check=True,
         )
         with zipfile.ZipFile(
-            self.repo / "dist/torch-2.6.0a0+liveness-py3-none-any.whl"
+            self.repo / "dist/torch-2.6.0a0+liveness.7.8.9-py3-none-any.whl"
         ) as wheel:
             self.assertEqual(wheel.read("seen"), b"on index\n")
 

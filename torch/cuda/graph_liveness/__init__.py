@@ -19,6 +19,7 @@ from ._findings import (
 from ._graphs import check_all, graph_info, ignore, set_label
 from ._mode import get_mode, set_mode
 from ._table import ExternalInputs
+from ._version import __version__ as __version__
 
 
 __all__ = [
