@@ -12,6 +12,7 @@ usage: build.sh [COMMAND]
   (none)                   install the add-on and run a short example
   test [PYTEST_ARGS]       run the tests; paths are relative to this script
   simulate PROGRAM [ARGS]  run a Python program on the simulated CUDA device
+  releases [VERSION...]    test on each torch from $PINNED_TORCH on, or on these
   wheel                    build the add-on's sdist and wheel into dist/
   bench [ARGS]             run the benchmarks
   apply DIR [OPTIONS]      apply the patch series to a PyTorch tree
@@ -127,6 +128,7 @@ case $command in
     need "$python" "install Python 3.10 or later, or set PYTHON"
     PYTHONPATH=$REPO/tools exec "$python" -m patch_series "$command" "$@"
     ;;
+  releases) exec "$REPO/tools/releases.sh" "$@" ;;
   source) exec "$REPO/tools/source_build.sh" "$@" ;;
   help | -h | --help) usage ;;
   *) misuse "unknown command '$command'" ;;
