@@ -40,7 +40,9 @@ class TestCachedMemory(LivenessTestCase):
         self.assertDead(graph)
 
     def test_owner_died_before_the_capture(self):
-        neighbour, alias = rand(8), borrow(rand(8))
+        # Or the generator's state, which 2.12 allocates for each capture, would move in.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            neighbour, alias = rand(8), borrow(rand(8))
         graph, _ = capture(lambda: alias + 1, warmups=0)
         self.assertEqual(self.assertDead(graph).event.python, ())
 
@@ -48,7 +50,8 @@ class TestCachedMemory(LivenessTestCase):
     def test_raw_pointer_died_before_the_capture(self):
         from cuda.bindings import driver
 
-        neighbour, address = rand(8), rand(8).data_ptr()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            neighbour, address = rand(8), rand(8).data_ptr()
         clear = lambda: driver.cuMemsetD8Async(
             address, 0, 32, torch.cuda.current_stream().cuda_stream
         )
