@@ -175,13 +175,21 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any, tracker: Tracker) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
-            _recover(pool, tracker)
+            _recover(graph, pool, tracker)
             raise
     if _allocates_in_graph():
         native().launch_allocations(graph.raw_cuda_graph())
 
 
-def _recover(pool: Any, tracker: Tracker) -> None:
+def _reset_releases_pool(graph: torch.cuda.CUDAGraph) -> bool:
+    """Before 2.14, it does so only if the capture got far enough to have a pool()."""
+    with contextlib.suppress(RuntimeError):
+        graph.pool()
+        return True
+    return hasattr(graph, "capture_end_pre")
+
+
+def _recover(graph: torch.cuda.CUDAGraph, pool: Any, tracker: Tracker) -> None:
     """A capture that failed leaves the allocator and the generators in mid-capture."""
     device = torch.cuda.current_device()
     # Its name in 2.6. Newer releases have ended the pool's use themselves.
@@ -191,6 +199,7 @@ def _recover(pool: Any, tracker: Tracker) -> None:
     )
     with contextlib.suppress(RuntimeError):
         end(device, pool)
+    if not _reset_releases_pool(graph):
         torch._C._cuda_releasePool(device, pool)
     empty, its_pool = new_own_graph(), torch.cuda.graph_pool_handle()
     _begin(empty, its_pool, tracker)
