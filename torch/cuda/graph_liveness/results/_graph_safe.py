@@ -143,7 +143,7 @@ def _capture(graph: Any, step: Callable[[], object]) -> object:
         except RuntimeError as error:
             failure = failure or error
             if tracker:
-                _recover(pool, tracker)
+                _recover(graph, pool, tracker)
     if isinstance(failure, RuntimeError):
         raise CUDAGraphInputError(
             "The function runs eagerly, but cannot be captured. It may read a value on "

@@ -10,7 +10,7 @@ from ._memory import Span
 
 
 class Inspector:
-    """A layer puts a function that makes its own under "inspector" in a graph's notes."""
+    """A layer puts a factory for its own under "inspector" in a graph's notes."""
 
     def __init__(self, graph: Any) -> None:
         self._graph = graph

@@ -67,7 +67,7 @@ class Driver:
     def watched(
         self, graph: Any, watchers: Sequence[Watcher]
     ) -> Generator[tuple[Planned, bool], None, None]:
-        """One replay. The graph's own method begins it, since hooks may hang on that."""
+        """One replay. The graph's own method begins it, since that may have hooks."""
         tracker, held = self.tracker, list[int]()
         try:
             try:

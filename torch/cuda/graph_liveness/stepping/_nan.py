@@ -28,8 +28,8 @@ from ._step import Planned, Watcher
 _HINTS = {
     "made": (
         "No input of this op held a NaN. Look for a division by zero, a logarithm or "
-        "root of a negative number, an overflow, or a row that is masked in full. Lanes "
-        "of padding need harmless values too."
+        "root of a negative number, an overflow, or a row that is masked in full. "
+        "Lanes of padding need harmless values too."
     ),
     "passed-on": (
         "No earlier op of this replay was seen to write that NaN. Look at what the "
