@@ -205,7 +205,7 @@ class TestSuppressions(TestCase):
 The CUDA graph suppression file has errors:
 rules.txt, line 2: 'aten::add' does not start with kernel:, op:, source: or a [kind].
 rules.txt, line 4: '[' has no ']'.
-rules.txt, line 5: 'dead' is not a kind of finding. The kinds are dead-input, dropped-gradient, pageable-memory-freed, pointer-table-target-freed, pool-value-overwritten, foreign-memory-freed, freed-during-replay, changed-cpu-tensor, uncaptured-work, empty-graph, race-between-branches, different-graph, rebound-parameter, overwritten-gradient, different-result, changed-hyperparameter, replaced-optimizer-state, optimizer-state-born-in-capture, step-counted-on-host, changed-training-flag, replaced-submodule, rebound-attribute.
+rules.txt, line 5: 'dead' is not a kind of finding. The kinds are dead-input, dropped-gradient, pageable-memory-freed, pointer-table-target-freed, pool-value-overwritten, foreign-memory-freed, freed-during-replay, changed-cpu-tensor, uncaptured-work, empty-graph, race-between-branches, different-graph, rebound-parameter, overwritten-gradient, first-nan, cuda-fault, different-result, changed-hyperparameter, replaced-optimizer-state, optimizer-state-born-in-capture, step-counted-on-host, changed-training-flag, replaced-submodule, rebound-attribute.
 rules.txt, line 6: 'kernel:' needs a name after it.
 rules.txt, line 7: 'source:' needs a file after it.
 rules.txt, line 8: 'op:' needs a name after it.
