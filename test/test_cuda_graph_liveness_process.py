@@ -164,6 +164,18 @@ class TestAllGraphs(LivenessTestCase):
         quiet = "from graph_liveness_utils import *; capture(rand(8).neg, 0)"
         self.assertNotIn("graphs", run_python(quiet).stderr)
 
+    def test_the_last_line_outlives_the_stderr_of_the_import(self):
+        source = """
+            import contextlib, tempfile
+
+            with tempfile.TemporaryFile("w") as file, contextlib.redirect_stderr(file):
+                from graph_liveness_utils import capture, rand
+
+                capture(rand(8).neg)
+        """
+        done = run_python(source, TORCH_CUDA_GRAPH_LIVENESS="1")
+        self.assertRegex(done.stderr, r"^CUDA graphs of process \d+: 1 checked.*\n$")
+
     def test_stats(self):
         before = graph_liveness.stats()
         capture(self.x.neg, check_input_liveness=False)

@@ -10,6 +10,8 @@ from ._frames import is_in_torch
 
 
 log = logging.getLogger("torch.cuda.graph_liveness")
+# Torch's handler keeps the stderr of its import, which pytest closes before the exit.
+log.propagate = False
 _warned: set[str] = set()
 
 
