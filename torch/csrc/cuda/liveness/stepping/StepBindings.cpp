@@ -112,6 +112,7 @@ void bindSteps(py::module& module) {
       .def("is_whole", [](const ReplayStep& it) { return it.nodes.empty(); })
       .def("births", [](const ReplayStep& step) {
         std::vector<std::tuple<Address, size_t, c10::Device, bool>> births;
+        births.reserve(step.births.size());
         for (const BlockPtr& it : step.births) {
           births.emplace_back(it->address, it->size, it->device, it->died != 0);
         }

@@ -10,7 +10,10 @@ namespace c10::cuda::liveness {
 class Pieces {
  public:
   // An error of the driver's.
-  struct Fault {
+  struct Fault : std::exception {
+    Fault(CUresult result, Index piece, bool has_company)
+        : result(result), piece(piece), has_company(has_company) {}
+
     CUresult result;
     // None if it came from work that the stream had before.
     Index piece;
