@@ -531,6 +531,14 @@ class TestFolding(TestCase):
             ["serve"],
         )
 
+    def test_the_line_that_starts_a_spawned_worker_is_not_the_users(self):
+        start, library = (
+            ("<string>", 1, "start"),
+            ("/env/site-packages/a.py", 1, "serve"),
+        )
+        self.assertEqual(self.shown(start, STDLIB_FRAME, library), ["serve"])
+        self.assertEqual(self.shown(start, STDLIB_FRAME, TORCH_FRAME), ["start"])
+
     def test_a_stack_that_is_all_torch(self):
         self.assertEqual(self.shown(TORCH_FRAME), ["_call_impl"])
 

@@ -37,8 +37,10 @@ _PLUMBING = (
 class _Origin(enum.IntEnum):
     TORCH = 0
     PYTHON = 1
-    LIBRARY = 2
-    USER = 3
+    # Such as the line that starts a spawned worker, or code that a library generates.
+    STRING = 2
+    LIBRARY = 3
+    USER = 4
 
 
 def path_in_package(file: str) -> str:
@@ -57,7 +59,7 @@ def _origin(file: str) -> _Origin:
     standard = "<frozen ", sysconfig.get_path("stdlib") + os.sep
     if file.startswith(standard) or _STANDARD.search(file):
         return _Origin.PYTHON
-    return _Origin.USER
+    return _Origin.STRING if file == "<string>" else _Origin.USER
 
 
 def is_in_torch(file: str) -> bool:
