@@ -36,7 +36,7 @@ struct CaptureInfo {
 };
 
 // Nothing unless the stream is part of a valid capture.
-std::optional<CaptureInfo> captureInfo(CUstream stream);
+TORCH_CUDA_CPP_API std::optional<CaptureInfo> captureInfo(CUstream stream);
 
 // No other thread may be adding to the graph.
 std::vector<CUgraphNode> nodesOf(CUgraph graph);

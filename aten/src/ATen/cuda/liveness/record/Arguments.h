@@ -6,7 +6,7 @@
 // Reads what a RecordFunction shows of an op.
 namespace c10::cuda::liveness {
 
-const OpType& typeOf(const at::RecordFunction& function);
+TORCH_CUDA_CPP_API const OpType& typeOf(const at::RecordFunction& function);
 
 // A boxed call reports its caller's whole stack, whose top belongs to the op.
 inline ArrayRef<const IValue> inputsOf(const at::RecordFunction& function) {
@@ -24,7 +24,7 @@ inline ArrayRef<IValue> outputsOf(const at::RecordFunction& function) {
 TORCH_CUDA_CPP_API MemoryKind allocatorOf(StorageImpl& storage);
 
 // False while a subclass has handed the op back to the ordinary kernel.
-bool dispatchesToPython(const TensorImpl& tensor);
+TORCH_CUDA_CPP_API bool dispatchesToPython(const TensorImpl& tensor);
 
 // Visits the tensor if it has memory of its own, or the parts of a sparse one.
 TORCH_CUDA_CPP_API void forEachPart(
