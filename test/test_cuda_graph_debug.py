@@ -216,6 +216,10 @@ class TestInterface(LivenessTestCase):
         self.assertIn("at::_ops::add_Tensor::call", text)
 
     def test_holder(self):
+        # An expandable segment keeps a page that another tensor shares. Each stream
+        # has its own, and no other test uses this priority.
+        torch.cuda.set_stream(torch.cuda.Stream(priority=-2))
+        self.addCleanup(torch.cuda.set_stream, torch.cuda.default_stream())
         x = rand(1 << 23)
         graph, _ = capture(x.sum)
         del x
