@@ -28,7 +28,7 @@ needs_two_gpus = unittest.skipUnless(
     torch.cuda.device_count() >= 2, "needs two CUDA devices"
 )
 needs_cached_workspaces = unittest.skipIf(
-    torch.__version__ >= "2.16"
+    torch.__version__ >= "2.15"
     and os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") != "1",
     "this torch keeps no cuBLAS workspace between ops",
 )

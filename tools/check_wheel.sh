@@ -13,8 +13,8 @@ source "$REPO/tools/simulated_cuda.sh"
 
 # These scenarios need CuPy, cuSPARSE, a runtime that is linked statically, or a later Triton than that of 2.6.
 LEFT_OUT="cupy_owned|foreign_pool|own_scratch|pageable_host|sparse_operand|stays_fused|descriptor"
-# 2.6 cannot pin memory in a capture. The other one takes the C++ replay for unchecked, as it is under the add-on.
-LEFT_OUT+="|ok_pinned_staging_born|strict_optimizer_state_born"
+# 2.6 cannot pin memory in a capture.
+LEFT_OUT+="|ok_pinned_staging_born"
 
 # The root sees no GPU, and its pip knows no index.
 in_debian_root() {

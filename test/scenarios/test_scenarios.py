@@ -58,8 +58,8 @@ class TestScenarios(LivenessTestCase):
         )
 
     @unittest.skipIf(
-        torch.__version__ >= "2.16",
-        "three scenarios need torch.jit.trace or a cached cuBLAS workspace",
+        torch.__version__ >= "2.15",
+        "some scenarios need a cached cuBLAS workspace, or torch.jit.trace",
     )
     @parametrize("mode,caught", [("default", 31), ("strict", 35)])
     def test_scores(self, mode, caught):
