@@ -39,15 +39,9 @@ class Validated(SGLang):
         }
         super().__init__(folder, model, "0", paths=[inject], variables=variables)
 
-    def verdict(self) -> list[str]:
+    def found(self) -> list[str]:
         files = self.report.parent.glob("worker-*.json")
         return sorted({json.loads(it.read_text())["status"] for it in files})
-
-
-def verdict(server: SGLang) -> list[str]:
-    if isinstance(server, Validated):
-        return server.verdict()
-    return sorted({it.kind for it in server.findings()})
 
 
 def tokens_a_second(server: SGLang) -> float:
@@ -69,11 +63,11 @@ def main(folder: Path, stack: contextlib.ExitStack) -> None:
         server.generate([PROMPT])
     rounds = [[*map(tokens_a_second, servers.values())] for _ in range(ROUNDS)]
     for (name, server), rates in zip(servers.items(), zip(*rounds)):
-        row = {"tokens a second": statistics.median(rates), "healthy": verdict(server)}
+        row = {"tokens a second": statistics.median(rates), "healthy": server.found()}
         for bug in "replace_weight", "free_weight":
             server.call(bug)
             server.generate([PROMPT], 12)
-            row[bug] = verdict(server)
+            row[bug] = server.found()
         print(name, json.dumps(row), flush=True)
 
 

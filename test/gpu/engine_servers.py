@@ -19,21 +19,22 @@ import torch
 
 
 TIMEOUT_S = int(os.environ.get("LIVENESS_ENGINE_TIMEOUT", "600"))
-SMALL = {
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-}
 WORDS = 512
 
 
-def save_model(path, seed, **sizes):
+def save_model(path, seed):
     from tokenizers import models, Tokenizer
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     torch.manual_seed(seed)
-    config = LlamaConfig(**SMALL | sizes, vocab_size=WORDS, initializer_range=0.1)
+    config = LlamaConfig(
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        vocab_size=WORDS,
+        initializer_range=0.1,
+    )
     LlamaForCausalLM(config).bfloat16().save_pretrained(path)
     words = Tokenizer(models.WordLevel({f"w{it}": it for it in range(WORDS)}, "w0"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(path)
@@ -48,7 +49,7 @@ class Server:
         "HF_HUB_OFFLINE": "1",
     }
 
-    def __init__(self, folder, model, mode, options=(), paths=(), variables=None):
+    def __init__(self, folder, model, mode, paths=(), variables=None):
         folder.mkdir()
         self.model, self.report = model, folder / "findings.jsonl"
         logs = os.environ.get("LIVENESS_ENGINE_LOGS", folder)
@@ -67,7 +68,7 @@ class Server:
         address = "--host", "127.0.0.1", "--port", str(self._port)
         with self.log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", *self.command(), *address, *options],
+                [sys.executable, "-m", *self.command(), *address],
                 env=os.environ | self.variables | variables,
                 cwd=folder,
                 stdout=output,
@@ -105,10 +106,12 @@ class Server:
         self.wake_probe()
         return json.loads(self._mailbox.read_text())["result"]
 
-    def findings(self):
+    def found(self):
+        """The kinds in the report file."""
         if not self.report.exists():
             return []
-        return torch.cuda.graph_liveness.read_report_file(self.report)
+        findings = torch.cuda.graph_liveness.read_report_file(self.report)
+        return sorted({it.kind for it in findings})
 
 
 class VLLM(Server):

@@ -73,7 +73,7 @@ class ServerCases:
         # The error ends the worker, and a server has several ways to fail a request.
         with contextlib.suppress(Exception):
             server.generate(PROMPTS)
-        self.assertEqual({it.kind for it in server.findings()}, {"dead-input"})
+        self.assertEqual(server.found(), ["dead-input"])
         used, _, freed = server.log.read_text().partition("Deletion Traceback")
         self.assertRegex(used, r"\[dead-input\] .*mlp\.down_proj\.weight")
         engine = self.engine.__name__.lower()
@@ -84,7 +84,7 @@ class ServerCases:
         server = self.servers["strict,warn"]
         server.call("replace_weight")
         server.generate(PROMPTS)
-        self.assertEqual({it.kind for it in server.findings()}, {"rebound-parameter"})
+        self.assertEqual(server.found(), ["rebound-parameter"])
 
 
 @needs_cuda

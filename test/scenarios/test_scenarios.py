@@ -10,6 +10,7 @@ from graph_liveness_utils import (
     has_layer,
     LivenessTestCase,
     needs,
+    needs_cached_workspaces,
     needs_cuda,
     needs_cupy,
     needs_layer,
@@ -57,10 +58,8 @@ class TestScenarios(LivenessTestCase):
             done.stdout + done.stderr,
         )
 
-    @unittest.skipIf(
-        torch.__version__ >= "2.15",
-        "some scenarios need a cached cuBLAS workspace, or torch.jit.trace",
-    )
+    @needs_cached_workspaces
+    @unittest.skipIf(torch.__version__ >= "2.16", "a scenario needs torch.jit.trace")
     @parametrize("mode,caught", [("default", 31), ("strict", 35)])
     def test_scores(self, mode, caught):
         self.assertScores(mode, f"^(?!.*({WITH_OTHER_LIBRARIES}))", caught, quiet=18)
