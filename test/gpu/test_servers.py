@@ -14,6 +14,7 @@ from torch.testing._internal.common_utils import run_tests, TestCase
 
 # A batch can round differently with its neighbours, which timing chooses. So tokens are compared one request at a time.
 PROMPTS = [[*range(3, 3 + length)] for length in (3, 7, 16, 40)]
+BATCH = [[*range(3, 3 + length)] for length in range(1, 49)]
 MODES = "0", "1", "strict,warn", "step"
 
 
@@ -29,17 +30,19 @@ class ServerCases:
         for mode in MODES:
             servers[mode] = cls.engine(folder / mode.replace(",", "-"), first, mode)
             cls.addClassCleanup(servers[mode].stop)
-        cls.tokens, cls.counts, cls.logs = {}, {}, {}
+        cls.tokens, cls.counts, cls.logs, cls.found = {}, {}, {}, {}
+        cls.lengths = []
         for mode, server in servers.items():
             server.wait_for_the_start()
             cls.tokens[mode] = []
             for model in second, first, None:
                 cls.tokens[mode].append([server.generate([it]) for it in PROMPTS])
-                server.generate(PROMPTS * 3)
+                cls.lengths.append([*map(len, server.generate(BATCH))])
                 if model:
                     server.update_weights(model)
             cls.counts[mode] = server.call("counts")
             cls.logs[mode] = server.log.read_text()
+            cls.found[mode] = server.found()
             print(mode, cls.counts[mode], cls.tokens[mode])
         cls.servers = servers
 
@@ -51,11 +54,15 @@ class ServerCases:
         for mode in MODES[1:]:
             self.assertEqual(self.tokens[mode], self.tokens["0"], mode)
 
+    def test_each_request_of_a_batch_is_served(self):
+        self.assertEqual(self.lengths, [[8] * len(BATCH)] * 3 * len(MODES))
+
     def test_no_finding(self):
         for mode in MODES[1:]:
             counts = self.counts[mode]
             self.assertGreater(counts["checked"], 0, mode)
             self.assertEqual((counts["unchecked"], counts["findings"]), (0, {}), mode)
+            self.assertEqual(self.found[mode], [], mode)
             self.assertNotIn("CUDA graph replay detected", self.logs[mode])
 
     def test_no_unexplained_gap(self):
