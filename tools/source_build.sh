@@ -5,6 +5,8 @@
 #                         PYTHON names the interpreter, which must have the tree's build requirements.
 #   source_build.sh       Debian's 2.6.0, unoptimised, in a Debian root under SOURCE_BUILD_DIR (build/source).
 #                         USE_CUDA=1 builds for CUDA.
+#
+# Each `--only NAME` goes to `apply`.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 python=${PYTHON:-python3}
@@ -17,7 +19,7 @@ lacks_to_apply() {
 
 apply() {
   step "Applying the series"
-  PYTHONPATH=$REPO/tools "$python" -m patch_series apply "$1"
+  PYTHONPATH=$REPO/tools "$python" -m patch_series apply "$1" "${only[@]}"
 }
 
 own_tree() {
@@ -83,8 +85,18 @@ debian_tree() {
   step "The wheel needs Debian trixie's libraries. To run a command among them: tools/debian.sh run '$root' COMMAND"
 }
 
-case $# in
+usage="usage: source_build.sh [DIR] [--only NAME]..."
+only=() folders=()
+while (($#)); do
+  case $1 in
+    --only) (($# > 1)) || die "$usage" && only+=("$1" "$2") && shift ;;
+    -*) die "$usage" ;;
+    *) folders+=("$1") ;;
+  esac
+  shift
+done
+case ${#folders[@]} in
   0) debian_tree ;;
-  1) own_tree "$1" ;;
-  *) die "usage: source_build.sh [DIR]" ;;
+  1) own_tree "${folders[0]}" ;;
+  *) die "$usage" ;;
 esac

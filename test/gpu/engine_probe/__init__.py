@@ -1,7 +1,8 @@
-"""What test_servers.py runs inside an engine's worker, through that engine's own extension points."""
+"""What the tests and benchmarks run inside an engine's worker, through that engine's own extension points."""
 
 import json
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -9,6 +10,29 @@ import torch
 
 WEIGHT = "model.layers.1.mlp.down_proj.weight"
 _kept = []
+_capture_seconds = []
+
+
+def _time_captures(cls):
+    begin, end = cls.capture_begin, cls.capture_end
+
+    def timed_begin(*args, **options):
+        _capture_seconds.append(-time.perf_counter())
+        begin(*args, **options)
+
+    def timed_end(graph):
+        end(graph)
+        _capture_seconds[-1] += time.perf_counter()
+
+    cls.capture_begin, cls.capture_end = timed_begin, timed_end
+
+
+if os.environ.get("ENGINE_PROBE_TIMES_CAPTURES"):
+    _time_captures(torch.cuda.CUDAGraph)
+
+
+def capture_seconds(model):
+    return _capture_seconds
 
 
 def counts(model):
