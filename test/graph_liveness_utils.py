@@ -126,6 +126,21 @@ def struct_kernel(padding):
     return launch
 
 
+@contextlib.contextmanager
+def tf32(is_allowed):
+    """For products, through the newest setting that this torch has."""
+    if hasattr(torch.backends, "fp32_precision"):
+        name, value = "fp32_precision", "tf32" if is_allowed else "ieee"
+    else:
+        name, value = "allow_tf32", is_allowed
+    before = getattr(torch.backends.cuda.matmul, name)
+    setattr(torch.backends.cuda.matmul, name, value)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cuda.matmul, name, before)
+
+
 def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 

@@ -19,6 +19,7 @@ from graph_liveness_utils import (
     rand,
     side_stream,
     struct_kernel,
+    tf32,
     this_line,
 )
 
@@ -124,18 +125,12 @@ class TestDifferences(CompareTestCase):
         x = rand(256, 256)
 
         def with_tf32():
-            torch.set_float32_matmul_precision("high")
-            try:
+            with tf32(True):
                 return x @ x
-            finally:
-                torch.set_float32_matmul_precision("highest")
 
-        self.addCleanup(
-            torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
-        )
-        torch.set_float32_matmul_precision("highest")
         with_tf32()
-        self.assertDiffers(lambda: x @ x, with_tf32, "the number of launches of")
+        with tf32(False):
+            self.assertDiffers(lambda: x @ x, with_tf32, "the number of launches of")
 
     @needs("triton")
     def test_kernels_outside_any_op(self):

@@ -225,8 +225,14 @@ class TestPrograms(LivenessTestCase):
 
     @needs("triton")
     def test_reduce_overhead_accepts_a_new_tensor_at_a_checked_address(self):
+        # On a stream of its own, it has no neighbour whose free could move it.
+        stream = torch.cuda.Stream(priority=-1)
+
         def static_input(value):
-            tensor = torch.full((1 << 23,), value, device="cuda")
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                tensor = torch.full((1 << 23,), value, device="cuda")
+            stream.synchronize()
             torch._dynamo.mark_static_address(tensor, guard=False)
             return tensor
 

@@ -3,21 +3,18 @@
 
 import subprocess
 import sys
-import unittest
 from pathlib import Path
 
 from graph_liveness_utils import (
     has_layer,
     LivenessTestCase,
     needs,
-    needs_cached_workspaces,
     needs_cuda,
     needs_cupy,
     needs_layer,
     SIMULATED,
 )
 
-import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -58,8 +55,6 @@ class TestScenarios(LivenessTestCase):
             done.stdout + done.stderr,
         )
 
-    @needs_cached_workspaces
-    @unittest.skipIf(torch.__version__ >= "2.16", "a scenario needs torch.jit.trace")
     @parametrize("mode,caught", [("default", 31), ("strict", 35)])
     def test_scores(self, mode, caught):
         self.assertScores(mode, f"^(?!.*({WITH_OTHER_LIBRARIES}))", caught, quiet=18)
