@@ -16,6 +16,7 @@ from graph_liveness_utils import (
     LivenessTestCase,
     needs_cuda,
     needs_two_gpus,
+    tf32,
     this_line,
 )
 
@@ -122,6 +123,20 @@ CUDA graph replay differs from the reference in 1 tensor(s).
         )
         self.assertRegex(text, r"Comparison Traceback(.*\n)+.*graph.check_results\(")
         self.assertEqual(cache.cpu()[:, 0].tolist(), [0, 7, 7, 0, 7])
+
+    def test_the_report_shows_a_write_and_offers_no_blanket_excuse(self):
+        cache, x = table(2, 8), table(8)
+
+        def step():
+            old = cache[0].clone()
+            cache[1].copy_(x)
+            return old
+
+        line, (graph, _) = this_line() - 3, capture(step)
+        put(x, 7)
+        text = self.assertDiffers(graph, quietly(put, cache[0], 1), ())
+        self.assertIn(f"line {line}, in step", text)
+        self.assertNotIn("graph_liveness.ignore", text)
 
     def test_ignore(self):
         for view, differs in (
@@ -483,6 +498,15 @@ class TestRebinding(ResultsTestCase):
 @needs_cuda
 @instantiate_parametrized_tests
 class TestTolerance(ResultsTestCase):
+    def test_products_in_tf32_are_coarser(self):
+        x, out = table(8, 8), table(8)
+        graph, _ = capture(lambda: (x @ x, out.clone()), graph=WithHostWork())
+        graph.work = lambda: put(out, 1.001)
+        with tf32(True):
+            self.assertAgrees(graph, lambda: torch.ones(8).cuda(), out)
+        with tf32(False):
+            self.assertDiffers(graph, lambda: torch.ones(8).cuda(), out)
+
     def agree(self, got, want, dtype=torch.float32, other=None, **options):
         x = torch.tensor(got, dtype=dtype).cuda()
         inputs = [x] if other is None else [x, table(8, dtype=other)]

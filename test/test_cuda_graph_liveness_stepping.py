@@ -665,10 +665,37 @@ class TestResults(LivenessTestCase):
         held["x"] = filled(2)
         self.assertRegex(
             self.problem(graph, work, out),
-            rf"element was written by aten::copy_, at \S+:{line + 1}\. "
-            rf"The first op whose output differs .* is aten::copy_, at \S+:{line}$",
+            rf"element was written by step 3, aten::copy_, at \S+:{line + 1}\. "
+            rf"The first op whose output differs is step 2, aten::copy_, at \S+:{line}\. "
+            rf"The last that agrees is step 1, aten::copy_, at \S+:{line - 1}\. ",
         )
         self.assertEqual(out[1].cpu(), old.cpu())
+
+    @needs("cuda.bindings")
+    def test_a_launch_that_the_graph_lacks_lies_between_two_named_ops(self):
+        from cuda.bindings import driver
+
+        class Layer(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("out", filled(0))
+
+            def forward(self, x):
+                return self.out.copy_(x)
+
+        class OnTheDefaultStream(torch.nn.Module):
+            def forward(self, x):
+                checked(driver.cuMemsetD8Async(x.data_ptr(), 0, x.nbytes, 0))
+                return x
+
+        model = torch.nn.Sequential(Layer(), OnTheDefaultStream(), Layer())
+        x = filled(1)
+        graph, out = stepped(lambda: model(x))
+        self.assertRegex(
+            self.problem(graph, lambda: model(x), out),
+            r"differs is step 2, aten::copy_ on .*`2.out`.*"
+            r"agrees is step 1, aten::copy_ on `0.out`.*that the graph lacks$",
+        )
 
     def test_the_op_that_wrote_one_row_of_a_cache(self):
         cache, x = filled(0, 24), filled(1)
@@ -682,7 +709,7 @@ class TestResults(LivenessTestCase):
         problem = self.problem(
             graph, lambda: ([cache[i : i + 8].copy_(x) for i in (0, 16)], ())[1], ()
         )
-        self.assertRegex(problem, rf"written by aten::copy_, at \S+:{line}\b")
+        self.assertRegex(problem, rf"written by step \d, aten::copy_, at \S+:{line}\b")
 
     @needs_values
     def test_the_op_that_wrote_one_column(self):
@@ -695,13 +722,13 @@ class TestResults(LivenessTestCase):
         line, (graph, _) = this_line() - 3, stepped(work)
         other = x + torch.tensor([0, 1, 0, 0]).cuda()
         problem = self.problem(graph, lambda: work(other), ())
-        self.assertRegex(problem, rf"written by aten::copy_, at \S+:{line}\b")
+        self.assertRegex(problem, rf"written by step \d, aten::copy_, at \S+:{line}\b")
 
     def test_where_the_reference_takes_another_branch(self):
         x, y = filled(1), filled(2, 16)
         graph, out = stepped(lambda: (x.clone(), y.clone())[1][:8])
         problem = self.problem(graph, lambda: x.clone().clone(), out)
-        self.assertIn("The reference runs other ops from aten::copy_", problem)
+        self.assertIn("The reference runs other ops from step 2, aten::copy_", problem)
 
     def test_unwritten_memory_differs_every_time(self):
         x = filled(1, 4)

@@ -21,6 +21,8 @@ wordings[KIND] = Wording(
     "CUDA graph replay differs from the reference in {} tensor(s).",
     "Comparison",
     has_details=True,
+    # Excusing the kind would hide every later difference. The call takes `ignore`.
+    may_be_meant=False,
 )
 
 

@@ -16,21 +16,23 @@ _MOST_VALUES = 3
 
 HINTS = {
     "only-replay-wrote": (
-        "The graph writes where the eager path does not. If the batch is padded, point "
-        "each lane of padding at a spare row before every replay, and pass that row as "
-        "ignore=. Pass scratch memory and the padding of an output buffer there too."
+        "The graph writes where the eager path does not. If that is a spare row for "
+        "padding, or scratch, pass it as ignore= and run again: a real fault may come "
+        "later. If it is live, point each lane of padding at a spare row before every "
+        "replay, or reset what idle lanes advance."
     ),
     "only-reference-wrote": (
         "The graph lacks a write of the eager path. The capture may have taken another "
-        "branch, a kernel may not be launched on the current stream, or the step does "
+        "branch, a kernel may have been launched on another stream, or the step does "
         "this on the host. Put that work into the graph, or do it beside each replay. "
         "If the graph does write there, it wrote the old values: see check_against()."
     ),
     "values": (
-        "A replay repeats only the launches of the capture, with their numbers and "
-        "addresses. Call check_against(step) to find one that has changed. If that is "
-        "quiet, the graph holds other code than the reference, lacks a kernel that is "
-        "not launched on the current stream, or reads padding or a copy that is stale."
+        "Run this again with TORCH_CUDA_GRAPH_LIVENESS=step, which names the first op "
+        "that differs. A kernel that was launched on another stream is missing from "
+        "the graph: assert_graph_safe() tests for that. check_against(step) finds a "
+        "frozen number or address. Otherwise the graph holds other code than the "
+        "reference, or reads padding or a copy that is stale."
     ),
     "rebound": (
         "The eager path assigns a new tensor here, and a replay runs no Python. Write "
@@ -119,7 +121,7 @@ class Place:
         is_all = [dim.is_all(size) for dim, size in zip(dims, shape)]
         some = "" if all(it.is_complete for it in dims) else "parts of "
         if all(is_all):
-            return f"parts of {name}"
+            return f"{'most' if 2 * self.count > shape.numel() else 'parts'} of {name}"
         if all(is_all[1:]):
             noun = "row" if len(shape) > 1 else "element"
             return f"{some}{dims[0].as_words(noun)} of {name}"

@@ -38,6 +38,11 @@ def calling_stacks() -> Stacks:
     return Stacks(tuple(reversed(frames)))
 
 
+def _seems_to_write(use: Use) -> bool:
+    is_in_place = use.op.endswith("_") and use.evidence != "copy-source"
+    return is_in_place or use.evidence == "destination"
+
+
 class Findings:
     def __init__(
         self, tracker: Tracker, footprint: Footprint, variables: Variables
@@ -139,7 +144,8 @@ class Findings:
     ) -> None:
         span = Span.of(tensor)
         if found := self._footprint.input_at(span.address):
-            uses = found.uses
+            # The report shows the first, and a write is nearer the fault than a read.
+            uses = tuple(sorted(found.uses, key=lambda it: not _seems_to_write(it)))
         else:
             dtype = str(tensor.dtype).removeprefix("torch.")
             layout = dtype, tuple(tensor.shape)

@@ -5,11 +5,10 @@ docs/results.md gives the rules, under "What counts as equal".
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +23,8 @@ _KERNELS = {
     _BFLOAT: "(?i)bfloat16|bf16|triton.*to_copy",
     _HALF: "float16|Half|f16|tf32",
 }
+# The ops that each of PyTorch's settings for TF32 applies to.
+_TF32 = {"matmul": "mm|linear", "conv": "convolution", "rnn": "rnn"}
 # Logits are masked with values that say nothing about the size of the others.
 _MASKED = 9984.0
 # A gradient that is truly zero comes out as rounding error of its peers' size.
@@ -40,6 +41,16 @@ def _share_for(dtype: object) -> float:
     return {64: _DOUBLE, 32: _SINGLE}.get(bits, _BFLOAT)
 
 
+def _allows_tf32(family: str) -> bool:
+    is_product = family == "matmul"
+    library: Any = torch.backends.cuda.matmul if is_product else torch.backends.cudnn
+    # Where there is a newer setting, reading the old one raises once that is used.
+    if not hasattr(torch.backends, "fp32_precision"):
+        return bool(library.allow_tf32)
+    setting = library if is_product else getattr(library, family)
+    return bool(setting.fp32_precision == "tf32")
+
+
 def coarsest_share(inputs: Iterable[ExternalInput]) -> float:
     """A float32 result is no finer than the arithmetic that led to it."""
     uses = [use for found in inputs for use in found.uses]
@@ -47,12 +58,8 @@ def coarsest_share(inputs: Iterable[ExternalInput]) -> float:
     kernels = "\n".join({it.kernel for it in uses if it.dtype in ("float32", "")})
     shares |= {share for share, sign in _KERNELS.items() if re.search(sign, kernels)}
     ops = " ".join({it.op for it in uses if it.dtype == "float32"})
-    # It raises if the program has mixed the old and the new settings.
-    with contextlib.suppress(RuntimeError):
-        if re.search("mm|linear", ops) and torch.backends.cuda.matmul.allow_tf32:
-            shares.add(_HALF)
-        if re.search("convolution|rnn", ops) and torch.backends.cudnn.allow_tf32:
-            shares.add(_HALF)
+    if any(re.search(sign, ops) and _allows_tf32(it) for it, sign in _TF32.items()):
+        shares.add(_HALF)
     return max(shares, default=0.0)
 
 

@@ -87,23 +87,42 @@ class _FirstDifference(Watcher):
             op[0]: theirs[it][2] for op, it in zip(ours, pairs) if it is not None
         }
         self._unpaired = {it[0] for it in ours[len(pairs) :]} if pairs else set()
-        self._has_skipped, self.sentence = False, ""
+        self._has_skipped = False
+        self._last_equal: Planned | None = None
+        self._first: Planned | None = None
 
     def after(self, step: Planned) -> None:
-        if self.sentence:
+        if self._first:
             return
         if step.plan.op in self._unpaired:
-            self.sentence = f"The reference runs other ops from {step.describe()} on"
+            self._first = step
         views, copies = step.plan.outputs, self._copies.get(step.plan.op, ())
+        verdicts = []
         for view, copy in zip(views, copies) if step.plan.ends_op else ():
             self._has_skipped |= copy is None
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
-                if copy is not None and _differs(view.tensor(), copy):
-                    among = ", of those that were small enough to keep,"
-                    self.sentence = (
-                        f"The first op{among * self._has_skipped} whose output differs "
-                        f"from the reference's is {step.describe()}"
-                    )
+                verdicts += [] if copy is None else [_differs(view.tensor(), copy)]
+        if any(verdicts):
+            self._first = step
+        elif verdicts:
+            self._last_equal = step
+
+    def sentences(self, driver: Driver) -> list[str]:
+        if self._first is None:
+            return []
+        names = driver.names()
+        first = self._first.describe(names)
+        if self._first.plan.op in self._unpaired:
+            return [f"The reference runs other ops from {first} on"]
+        among = ", of those that were small enough to keep," * self._has_skipped
+        found = [f"The first op{among} whose output differs is {first}"]
+        if self._last_equal:
+            found += [
+                f"The last that agrees is {self._last_equal.describe(names)}",
+                "Look also between the two, for a kernel outside ATen that differs or "
+                "that the graph lacks",
+            ]
+        return found
 
 
 def _holds(view: Any, element: Span) -> bool:
@@ -136,7 +155,8 @@ class _Writers(Watcher):
 class Inspector(_inspector.Inspector):
     def __init__(self, driver: Driver, graph: Any) -> None:
         super().__init__(graph)
-        self._driver, self._first = driver, ""
+        self._driver = driver
+        self._first: list[str] = []
         self._eager: list[Any] = []
         self._unpoisoned: list[Saved] | None = None
 
@@ -166,7 +186,7 @@ class Inspector(_inspector.Inspector):
         self._eager = []
         self._replay(watchers)
         if eager:
-            self._first = first.sentence
+            self._first = first.sentences(self._driver)
 
     def explain(
         self, elements: Sequence[Span], rewind: Callable[[], None] | None
@@ -183,9 +203,9 @@ class Inspector(_inspector.Inspector):
             held = [it for it in elements if any(_holds(view, it) for view in views)]
             writers.found.update(dict.fromkeys(held, step))
         verb = "was written by" if rewind else "lies in an output of"
-        found = {it: [self._first] if self._first else [] for it in elements}
+        names = self._driver.names() if elements else {}
+        found = {it: [*self._first] for it in elements}
         for element, step in writers.found.items():
-            found[element].insert(
-                0, f"The first differing element {verb} {step.describe()}"
-            )
+            writer = step.describe(names)
+            found[element].insert(0, f"The first differing element {verb} {writer}")
         return found

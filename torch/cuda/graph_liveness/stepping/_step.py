@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TYPE_CHECKING
 
 import torch
 
 from .._findings import Use
 from .._frames import format_place
-from .._text import short_symbol
+from .._text import format_list, short_symbol
 from . import Step
 
 
@@ -35,10 +35,14 @@ class Planned:
         other = "the graph" if self.plan.is_whole() else "a copy or fill"
         return self.uses[0].op or short_symbol(self.uses[0].kernel) or other
 
-    def describe(self) -> str:
+    def describe(self, names: Mapping[int, str]) -> str:
+        """One line can run many such ops, so it gives a number and named tensors."""
+        named = (names.get(it.address) for it in self.plan.inputs + self.plan.outputs)
+        tensors = format_list([f"`{it}`" for it in dict.fromkeys(named) if it])
         place = format_place(self.uses[0].stacks.python)
-        backward = f" in {self.plan.backward}" if self.plan.backward else ""
-        return self.name + backward + (f", at {place}" if place else "")
+        parts = {" on ": tensors, " in ": self.plan.backward, ", at ": place}
+        rest = "".join(word + part for word, part in parts.items() if part)
+        return f"step {self.position + 1}, {self.name}{rest}"
 
     def for_user(self, has_outputs: bool) -> Step:
         kernels = tuple(it.kernel for it in self.uses if it.kernel)

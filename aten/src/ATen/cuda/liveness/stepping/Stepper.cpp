@@ -15,7 +15,9 @@ constexpr Diagnosis kFault{
     "fault",
     "",
     "Check what the graph's inputs held at this replay, such as indices, "
-    "lengths and padding. The CUDA context may now be unusable."};
+    "lengths and padding. The CUDA context may now be unusable, so print them "
+    "before each replay. check_results() may find the cause at an earlier "
+    "one."};
 constexpr std::string_view kUnstepped = "unstepped";
 constexpr size_t kMostTensors = 8;
 
