@@ -16,7 +16,7 @@ usage: build.sh [COMMAND]
   wheel                    build the add-on's sdist and wheel into dist/
   bench [ARGS]             run the benchmarks
   apply DIR [OPTIONS]      apply the patch series to a PyTorch tree
-  source [DIR] [--only N]  apply the series and build a torch wheel
+  source [DIR] [--only N]  apply the series, or a part, and build a torch wheel
   export ...               write the series as commits for git am
   refresh ...              update patches/ from an edited tree
 

@@ -4,8 +4,8 @@
 #   PYTHON=... check_wheel.sh [TEST...]   the torch that PYTHON has, which needs Triton and cuda-bindings beside it
 #   check_wheel.sh [TEST...]              the wheel of `USE_CUDA=1 ./build.sh source`, in its Debian root
 #
-# It runs a C++ program that uses no Python, the scenarios, and the main suites of the series. Each TEST is a further
-# file of tests.
+# It runs a C++ program that uses no Python, and then the scenarios and the main suites of the core and of each layer
+# that the build has. Each TEST is a further file of tests.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 source "$REPO/tools/addon.sh"
@@ -37,8 +37,10 @@ in_debian_root() {
     CC=clang-19 CXX=clang++-19 PYTHON=venv/bin/python tools/check_wheel.sh ${tests[*]}"
 }
 
+has_layer() { ask_python 'import torch; sys.exit(not hasattr(torch.cuda.graph_liveness, sys.argv[1]))' "$1"; }
+
 check_installed() {
-  local options=() failed=0
+  local options=() suites=(debug liveness_{kernels,memory,coverage,spellings}) failed=0
   choose_environment
   ((is_patched)) || die "the torch of $python is not patched"
   need_build_tools
@@ -54,11 +56,32 @@ check_installed() {
   fi
   options+=(--match "^(?!.*($LEFT_OUT))")
   local scenarios=$REPO/test/scenarios
+  score() {
+    step "Scenarios: $*"
+    (cd "$scenarios" && "$python" run.py "${options[@]}" "$@") || failed=1
+  }
   "$build_dir/cpp/patched_graph_test" --gtest_brief=1 || failed=1
-  "$python" "$scenarios/run.py" "${options[@]}" --strict "$scenarios"/{mechanisms,reported,unchecked,stale}.py || failed=1
-  "$python" "$scenarios/run.py" "${options[@]}" --compare "$scenarios/stale.py" || failed=1
-  "$python" -m pytest -q "$REPO"/test/test_cuda_graph_{debug,liveness_{switch,strict,guards,streams,compare}}.py "$@" ||
-    failed=1
+  score {mechanisms,reported,unchecked}.py
+  if has_layer strict; then
+    score --strict {mechanisms,reported,unchecked,stale}.py
+    suites+=(liveness_{strict,guards,streams})
+  fi
+  if has_layer compare; then
+    score --compare stale.py
+    suites+=(liveness_compare)
+  fi
+  if has_layer results; then
+    ((!has_gpu)) || score --results results.py
+    suites+=(liveness_results)
+  fi
+  ! has_layer stepping || suites+=(liveness_stepping)
+  if has_layer strict && has_layer compare && has_layer tools; then
+    "$python" "$scenarios/faults.py" || failed=1
+    suites+=(liveness_switch)
+  fi
+  suites=("${suites[@]/#/$REPO/test/test_cuda_graph_}")
+  ! has_module xdist || set -- -n "$(($(nproc) < 8 ? $(nproc) : 8))" --dist worksteal "$@"
+  "$python" -m pytest -q "${suites[@]/%/.py}" "$@" || failed=1
   return $failed
 }
 

@@ -972,7 +972,8 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
             r"(?s)not a folder.*python3 is missing.*git is.*no pip.*c\+\+ is missing",
         )
 
-    def test_own_tree(self):
+    @parametrize("only", [[], ["--only", "hook"]])
+    def test_own_tree(self, only):
         shutil.copytree(TOOLS, self.repo / "tools")
         version = "torch/cuda/graph_liveness/_version.py"
         text = (TOOLS.parent / version).read_text()
@@ -991,7 +992,7 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
             PIP_DISABLE_PIP_VERSION_CHECK="1",
         )
         subprocess.run(
-            [self.repo / "tools/source_build.sh", self.tree.name],
+            [self.repo / "tools/source_build.sh", self.tree.name, *only],
             cwd=self.top,
             env=env,
             check=True,
@@ -1000,10 +1001,12 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
             self.repo / "dist/torch-2.6.0a0+liveness.7.8.9-py3-none-any.whl"
         ) as wheel:
             self.assertEqual(wheel.read("seen"), b"on index\n")
+        self.assertEqual((self.tree / NEW_TEST).exists(), not only)
 
 
 instantiate_parametrized_tests(TestApply)
 instantiate_parametrized_tests(TestSignals)
+instantiate_parametrized_tests(TestSourceBuild)
 instantiate_parametrized_tests(TestVerify)
 
 if __name__ == "__main__":
