@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/CUDAGraphLiveness.h>
-#include <ATen/cuda/liveness/GraphChecker.h>
 #include <ATen/record_function.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -215,7 +214,8 @@ TEST_F(PatchedGraph, MisplacedCallsKeepTheChecker) {
 TEST_F(PatchedGraph, AFailedCaptureStopsObservingOps) {
   Fixture f;
   f.run();
-  f.graph.capture_begin();
+  const c10::cuda::MempoolId_t unused_pool{0, 1 << 20};
+  f.graph.capture_begin(unused_pool);
   f.run();
   EXPECT_TRUE(at::hasGlobalCallbacks());
   // The graph never hears of this end.
@@ -227,8 +227,7 @@ TEST_F(PatchedGraph, AFailedCaptureStopsObservingOps) {
   EXPECT_FALSE(at::hasGlobalCallbacks());
   EXPECT_FALSE(isChecked(f.graph));
   EXPECT_TRUE(errorOf<c10::Error>([&] { f.graph.replay(); }));
-  c10::cuda::CUDACachingAllocator::endAllocateToPool(
-      0, f.graph.checker()->record().pool);
+  c10::cuda::CUDACachingAllocator::endAllocateToPool(0, unused_pool);
 }
 
 TEST_F(PatchedGraph, ResetForgetsInputsAndKeepsRequest) {
