@@ -36,6 +36,9 @@ needs_observed_custom_ops = unittest.skipIf(
     hasattr(torch._ops.OpOverload, "_enable_pyobj_dispatch"),
     "this torch does not show a Python custom op to observers",
 )
+needs_pinning_in_captures = unittest.skipIf(
+    torch.__version__ < "2.7", "cannot pin memory in a capture"
+)
 needs_values = unittest.skipIf(SIMULATED, "needs computed values, so a GPU")
 
 
@@ -87,6 +90,13 @@ def checked(result):
     """Unpacks what a cuda.bindings call returns."""
     assert result[0] == 0, result[0]
     return result[1] if len(result) == 2 else result[1:]
+
+
+def skip_without_tma():
+    if torch.cuda.get_device_capability() < (9, 0):
+        raise unittest.SkipTest("needs TMA")
+    if not importlib.util.find_spec("triton.tools.tensor_descriptor"):
+        raise unittest.SkipTest("needs a later Triton")
 
 
 def struct_kernel(padding):

@@ -16,6 +16,7 @@ from graph_liveness_utils import (
     needs_cuda,
     needs_cupy,
     needs_library,
+    needs_pinning_in_captures,
     rand,
     side_stream,
     struct_kernel,
@@ -105,7 +106,7 @@ class TestDifferences(CompareTestCase):
             "is now longer",
         )
 
-    @unittest.skipIf(torch.__version__ < "2.7", "cannot pin memory in a capture")
+    @needs_pinning_in_captures
     def test_numbers_that_are_staged_on_the_host(self):
         def upload(*lengths):
             return torch.tensor(lengths).pin_memory().cuda(non_blocking=True)

@@ -20,7 +20,9 @@ from graph_liveness_utils import (
     needs_layer,
     needs_library,
     needs_observed_custom_ops,
+    needs_pinning_in_captures,
     rand,
+    skip_without_tma,
 )
 
 import torch
@@ -92,8 +94,7 @@ class TestKernelsOutsideOps(LivenessTestCase):
         self.assertInputs(capture(work)[0], [x, y])
 
     def test_tma_descriptor(self):
-        if torch.cuda.get_device_capability() < (9, 0):
-            self.skipTest("needs TMA")
+        skip_without_tma()
         from graph_liveness_kernels import negate_tile
         from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -285,6 +286,7 @@ class TestKernelsOfOps(LivenessTestCase):
             graph, [x, matrix.values(), matrix.crow_indices(), matrix.col_indices()]
         )
 
+    @needs_pinning_in_captures
     def test_uploaded_pointer_table(self):
         xs = [rand(4, 4), rand(4, 4)]
         self.assertInputs(capture(lambda: torch._chunk_cat(xs, 0, 2))[0], xs)

@@ -12,7 +12,9 @@ from graph_liveness_utils import (
     needs_cached_workspaces,
     needs_cuda,
     needs_cupy,
+    needs_pinning_in_captures,
     rand,
+    skip_without_tma,
 )
 
 import torch
@@ -172,6 +174,7 @@ class TestForeignMemory(LivenessTestCase):
             "['pinned']",
         )
 
+    @needs_pinning_in_captures
     def test_pinned_born_in_capture(self):
         x = rand(8)
         graph, out = capture(
@@ -198,6 +201,7 @@ class TestForeignMemory(LivenessTestCase):
         graph, _ = capture(lambda: x.copy_(grow(), non_blocking=True), warmups=0)
         self.assertInputs(graph, [x, staging])
 
+    @needs_pinning_in_captures
     def test_pinned_born_right_after_a_fork(self):
         x, branch = rand(8), torch.cuda.Stream()
 
@@ -297,8 +301,7 @@ class TestOtherAllocators(LivenessTestCase):
         )
 
     def test_slice_in_a_tma_descriptor(self):
-        if torch.cuda.get_device_capability() < (9, 0):
-            self.skipTest("needs TMA")
+        skip_without_tma()
         self.assertPrints(
             """
             from graph_liveness_kernels import negate_tile

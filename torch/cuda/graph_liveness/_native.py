@@ -14,13 +14,17 @@ from . import _layers
 if TYPE_CHECKING:
     from ._bindings import Module
 
+_built_in: ModuleType | None = getattr(torch._C, "_graph_liveness", None)
+# PyTorch's translator of C++ errors came after ours, and the latest is tried first.
+if _built_in is not None:
+    _built_in.translate_errors_first()
+
 
 def load() -> ModuleType:
     """Raises a RuntimeError if there are none. The add-on replaces this function."""
-    bindings: ModuleType | None = getattr(torch._C, "_graph_liveness", None)
-    if bindings is None:
+    if _built_in is None:
         raise RuntimeError("Checking CUDA graph inputs needs a CUDA build of PyTorch.")
-    return bindings
+    return _built_in
 
 
 @functools.cache

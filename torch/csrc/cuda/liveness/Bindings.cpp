@@ -147,7 +147,11 @@ void translateError(std::exception_ptr thrown) {
 void initCheckerBindings(PyObject* module) {
   auto target = py::reinterpret_borrow<py::module>(module);
   setStackSources(stackSources());
-  py::register_exception_translator(translateError);
+  const auto translate = [] {
+    py::register_exception_translator(translateError);
+  };
+  translate();
+  target.def("translate_errors_first", translate);
   bindChecker(target);
   bindSettings(target);
   target.def("note_storage_slice", [](const at::Storage& slice) {
