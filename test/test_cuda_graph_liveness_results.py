@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 import types
+import unittest
 import warnings
 from unittest import mock
 
@@ -615,6 +616,7 @@ class TestTolerance(ResultsTestCase):
         graph, out = self.noisy(3, -2, 5, 0, dtype=torch.int32)
         self.assertGap("unsteady-state", graph, quietly(put, out, 1), ())
 
+    @unittest.skipUnless(torch.distributed.is_available(), "needs torch.distributed")
     def test_a_rank_replays_once(self):
         graph, out = self.noisy(1.0)
         with (

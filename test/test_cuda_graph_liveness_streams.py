@@ -163,6 +163,8 @@ class TestRaceBetweenBranches(StrictTestCase):
         from cuda.bindings import driver
         from graph_liveness_kernels import negate
 
+        if driver.CUDA_VERSION < 13000:
+            self.skipTest("these bindings take no data for an edge")
         x, out, edge = rand(256), rand(256), driver.CUgraphEdgeData()
         edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
         edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC

@@ -15,6 +15,8 @@ source "$REPO/tools/simulated_cuda.sh"
 LEFT_OUT="cupy_owned|foreign_pool|own_scratch|pageable_host|sparse_operand|stays_fused|descriptor"
 # 2.6 cannot pin memory in a capture.
 LEFT_OUT+="|ok_pinned_staging_born"
+# These need CUDA 13's bindings, and a graph's raw handle.
+LEFT_OUT+="|the_else_branch|raw_launches"
 
 # The root sees no GPU, and its pip knows no index.
 in_debian_root() {
@@ -54,8 +56,8 @@ check_installed() {
     # Adam asks a kernel whether a rate in a tensor is negative.
     LEFT_OUT+="|(ok|fresh)_learning_rate"
   fi
-  options+=(--match "^(?!.*($LEFT_OUT))")
-  local scenarios=$REPO/test/scenarios
+  local wanted="^(?!.*($LEFT_OUT))" scenarios=$REPO/test/scenarios
+  options+=(--match "$wanted")
   score() {
     step "Scenarios: $*"
     (cd "$scenarios" && "$python" run.py "${options[@]}" "$@") || failed=1
@@ -76,7 +78,7 @@ check_installed() {
   fi
   ! has_layer stepping || suites+=(liveness_stepping)
   if has_layer strict && has_layer compare && has_layer tools; then
-    "$python" "$scenarios/faults.py" || failed=1
+    "$python" "$scenarios/faults.py" "$wanted" || failed=1
     suites+=(liveness_switch)
   fi
   suites=("${suites[@]/#/$REPO/test/test_cuda_graph_}")

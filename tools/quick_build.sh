@@ -67,6 +67,8 @@ common+='|Distribution(Bernoulli|Normal|Uniform)|FillKernel|Foreach(Binary|Point
 common+='|FusedSgd|Indexing|layer_norm|Lerp|Normalization|Pointwise|PowKernel|RangeFactories|Rrelu|Shape|Sleep|SoftMax'
 common+='|Reduce(Logic|MaxValues|Moment|SumProd)|TensorCompare|UfuncCUDA_add'
 common+='|Unary(Fraction|Geometric(Cos|Sin|Tanh)|Ops|Sign)Kernel'
+common+='|ActivationGelu|Binary(DivFloor|LogicalOps|Remainder)|cub-RadixSort|DistributionRandom|IndexKernel|MaxMinElement'
+common+='|Nonzero|ReduceNorm|Sort(\.|Stable)|Unique'
 command=()
 for word; do
   [[ $word == -Wunused-private-field ]] || command+=("$word")
