@@ -6,6 +6,7 @@ import math
 import sys
 import tempfile
 import threading
+import unittest
 import warnings
 import weakref
 from pathlib import Path
@@ -488,6 +489,9 @@ class TestNans(LivenessTestCase):
         self.assertEqual(torch.cuda.get_sync_debug_mode(), 2)
 
     @needs_values
+    @unittest.skipUnless(
+        torch.backends.cuda.is_flash_attention_available(), "needs fused attention"
+    )
     @parametrize("dtype", [torch.float, torch.half, torch.bfloat16, torch.double])
     def test_deterministic_mode_fills_new_memory_with_nan(self, dtype):
         x, q = rand(4, 8, dtype=dtype), rand(1, 2, 7, 64)

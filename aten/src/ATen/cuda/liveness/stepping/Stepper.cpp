@@ -14,10 +14,8 @@ constexpr Diagnosis kFault{
     kCudaFault,
     "fault",
     "",
-    "Check what the graph's inputs held at this replay, such as indices, "
-    "lengths and padding. The CUDA context may now be unusable, so print them "
-    "before each replay. check_results() may find the cause at an earlier "
-    "one."};
+    "Print the graph's inputs before each replay, such as indices, lengths and "
+    "padding, or call check_results(). The CUDA context may now be unusable."};
 constexpr std::string_view kUnstepped = "unstepped";
 constexpr size_t kMostTensors = 8;
 
