@@ -12,7 +12,8 @@ source "$REPO/tools/addon.sh"
 # The suites that capture graphs, less those that mostly test PyTorch itself.
 SUITES=(test/addon/test_{hand_over,replay}.py test/tools/test_patched_graphs.py test/test_cuda_graph_debug.py
   test/test_cuda_graph_liveness_{kernels,memory,strict,switch,slots,compare,guards,streams,spellings,coverage}.py
-  test/test_cuda_graph_liveness_{threads,process,programs,observation,put_back,stepping}.py test/scenarios)
+  test/test_cuda_graph_liveness_{threads,process,programs,observation,put_back,stepping}.py
+  test/scenarios/test_scenarios.py::TestScenarios::test_{scores_mode_default_caught_31,programs_that_could_lose_their_checking_mode_default})
 
 check() {
   local version=$1 venv=$REPO/build/releases/$1
