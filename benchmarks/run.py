@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -96,6 +97,16 @@ ROWS: list[Row] = [
     *growth("async", "Triton, async, {:,} objects", 100_000),
     ("capture chain x1", "capture: 100,000 nodes on one input, ratio", None),
     ("capture chain x10", "capture: 1,000,000 nodes on one input, ratio", None),
+    *(
+        row
+        for mode, target in (("on", 1.3), ("strict", 2))
+        for row in (
+            (f"{mode} inside_captures_s", f"vLLM, {mode}: captures, ratio", target),
+            (f"{mode} capture_phase_s", "  with their warm-up runs", target),
+            (f"{mode} tokens_per_s_batch_1", "  tokens a second, 1 request", None),
+            (f"{mode} tokens_per_s_batch_32", "  tokens a second, 32 requests", None),
+        )
+    ),
 ]
 
 
@@ -124,6 +135,20 @@ def measure_on_gpu(*tracker: Path, **environment: str) -> Figures:
             command = sys.executable, HERE / program, *tracker
             figures |= figures_of(*command, **environment, **settings)
     return figures
+
+
+def measure_vllm(details: Path) -> Figures:
+    if importlib.util.find_spec("vllm") is None:
+        print("Leaving out vLLM, which is not installed.", file=sys.stderr)
+        return {}
+    figures = figures_of(sys.executable, HERE / "measure_vllm.py")
+    details.write_text(json.dumps(figures, indent=1))
+    return {
+        f"{mode} {name}": figure["over_off"]
+        for mode in ("on", "strict")
+        for name, figure in figures[mode].items()
+        if "over_off" in figure
+    }
 
 
 def measure_upstream(path: Path | None, cache: Path) -> Figures:
@@ -196,6 +221,7 @@ def main() -> None:
     if torch.cuda.is_available():
         ours |= measure_on_gpu()
         (options.output / "ours.json").write_text(json.dumps(ours, indent=1))
+        ours |= measure_vllm(options.output / "vllm.json")
         theirs = measure_upstream(options.upstream, options.output)
         (options.output / "upstream.json").write_text(json.dumps(theirs, indent=1))
         print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
