@@ -143,8 +143,7 @@ def main():
     parser.add_argument("--json", help="write every outcome and message here")
     args = parser.parse_args()
 
-    # From 2.15 on there is otherwise no cuBLAS workspace for a scenario to free.
-    os.environ.update(SETTINGS.get(args.mode, {}), TORCH_CUBLAS_WORKSPACE_CACHE="1")
+    os.environ.update(SETTINGS.get(args.mode, {}))
     multiprocessing.set_forkserver_preload(["torch"])
     jobs = [
         (path, name, getattr(scenario, "env", {}))
