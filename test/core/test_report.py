@@ -128,6 +128,13 @@ class TestKinds(TestCase):
   Hint: Resizing a storage moves its memory. Give it its largest size before the capture, or capture the graph
     again after the resize.
 [dead-input] bias (4.0 KiB, float32[32, 32]) on cuda:0
+  The memory at 0x7f0000000000 was freed when its storage moved, as by a resize or share_memory_().
+  Used at offset 0 by aten::add, as a kernel parameter.
+  Creation Traceback (Python): [not recorded]
+  Creation Traceback (C++): [not recorded]
+  Deletion Traceback (Python): [not recorded]
+  Hint: Do that before the capture, or capture the graph again after it.
+[dead-input] bias (4.0 KiB, float32[32, 32]) on cuda:0
   The memory at 0x7f0000000000 was freed when its tensor took another storage.
   Used at offset 0 by aten::add, as a kernel parameter.
   Creation Traceback (Python): [not recorded]
@@ -149,8 +156,8 @@ class TestKinds(TestCase):
   Creation Traceback (Python): [not recorded]
   Creation Traceback (C++): [not recorded]
   Deletion Traceback (Python): [not recorded]
-  Hint: Keep the tensor and the graph or MemPool that it came from, or capture this graph with pool= set to that
-    pool.
+  Hint: Keep the tensor, and the graph or MemPool that it came from. Only for an output that another graph
+    writes before each replay, it is enough to capture this graph with pool= set to that pool.
 [dead-input] bias (4.0 KiB, float32[32, 32]) on cuda:0
   The memory at 0x7f0000000000 was handed back to the library that it came from.
   Used at offset 0 by aten::add, as a kernel parameter.

@@ -20,6 +20,11 @@ constexpr Diagnosis kResized{
     "was freed by a resize",
     "Resizing a storage moves its memory. Give it its largest size before the "
     "capture, or capture the graph again after the resize."};
+constexpr Diagnosis kMoved{
+    kDeadInput,
+    "resized",
+    "was freed when its storage moved, as by a resize or share_memory_()",
+    "Do that before the capture, or capture the graph again after it."};
 constexpr Diagnosis kSwapped{
     kDeadInput,
     "storage-swapped",
@@ -37,8 +42,9 @@ constexpr Diagnosis kPoolReleased{
     kDeadInput,
     "pool-released",
     "went back to a memory pool that this graph does not hold",
-    "Keep the tensor and the graph or MemPool that it came from, or capture "
-    "this graph with pool= set to that pool."};
+    "Keep the tensor, and the graph or MemPool that it came from. Only for an "
+    "output that another graph writes before each replay, it is enough to "
+    "capture this graph with pool= set to that pool."};
 constexpr Diagnosis kImportReleased{
     kDeadInput,
     "import-released",
@@ -90,7 +96,7 @@ const Diagnosis& diagnoseFree(const Finding& finding, bool owner_lives) {
     return from_stack;
   }
   if (owner_lives) {
-    return kResized;
+    return kMoved;
   }
   if (input.pool != kDefaultPool) {
     return kPoolReleased;
