@@ -160,19 +160,26 @@ class TestForeignMemory(LivenessTestCase):
         del up, down, _
         self.assertDead(graph, count=2)
 
-    def test_pinned_freed_during_capture(self):
+    @parametrize("source", ["sources.pop()", "sources.pop().fill_(2)"])
+    def test_pinned_freed_during_capture(self, source):
         # In a process of its own: with or without the checker, it leaves the host allocator a captured event.
         self.assertPrints(
-            """
+            f"""
             import torch
             from graph_liveness_utils import capture, rand
 
             x, sources = rand(8), [torch.ones(8).pin_memory()]
-            graph, _ = capture(lambda: x.copy_(sources.pop(), non_blocking=True), warmups=0)
+            graph, _ = capture(lambda: x.copy_({source}, non_blocking=True), warmups=0)
             print([found.memory for found in graph.external_inputs() if not found.alive])
             """,
             "['pinned']",
         )
+
+    def test_pinned_moved_to_shared_memory(self):
+        x, source = rand(8), torch.ones(8).pin_memory()
+        graph, _ = capture(lambda: x.copy_(source, non_blocking=True))
+        source.share_memory_()
+        self.assertIn("share_memory_()", self.assertDead(graph).problem)
 
     @needs_pinning_in_captures
     def test_pinned_born_in_capture(self):
@@ -183,6 +190,20 @@ class TestForeignMemory(LivenessTestCase):
             )
         )
         del out
+        self.assertReplays(graph)
+        self.assertInputs(graph, [x])
+
+    @needs_pinning_in_captures
+    @parametrize("is_filled", [False, True])
+    def test_pinned_born_in_capture_with_no_op(self, is_filled):
+        # Inductor makes its staging buffers in this way.
+        make, x = torch._C._dynamo.guards._empty_strided_cpu_pinned, rand(8)
+
+        def upload():
+            staging = make((8,), (1,), torch.float32)
+            x.copy_(staging.fill_(1) if is_filled else staging, non_blocking=True)
+
+        graph, _ = capture(upload)
         self.assertReplays(graph)
         self.assertInputs(graph, [x])
 

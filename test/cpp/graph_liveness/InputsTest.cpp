@@ -214,19 +214,15 @@ TEST(Inputs, PinnedMemoryIsAnInputUnlessTheCaptureMadeIt) {
   EXPECT_EQ(deadIn(graph), Addresses{input.data});
 }
 
-TEST(Inputs, AStagingBufferThatWasFilledAndFreedIsATemporary) {
-  for (const bool filled : {false, true}) {
-    Machine m;
-    Capture capture(m.table);
-    Storage staging = hostStorage();
-    const Tensor tensor = pinned(m, staging);
-    if (filled) {
-      capture.beginOp("aten::fill_", {tensor});
-    }
-    capture.passTo("aten::copy_", tensor);
-    staging = {};
-    EXPECT_EQ(deadIn(capture.finish()).empty(), filled);
-  }
+TEST(Inputs, AnEarlierStagingBufferThatWasFilledAndFreedIsDead) {
+  Machine m;
+  Capture capture(m.table);
+  Storage staging = hostStorage();
+  const Tensor tensor = pinned(m, staging);
+  capture.beginOp("aten::fill_", {tensor});
+  capture.passTo("aten::copy_", tensor);
+  staging = {};
+  EXPECT_EQ(deadIn(capture.finish()), Addresses{tensor.data});
 }
 
 TEST(Inputs, AThreadWithNoPythonBorrowsTheCapturesStack) {

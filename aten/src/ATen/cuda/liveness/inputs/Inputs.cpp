@@ -143,8 +143,7 @@ bool Inputs::isTemporary(const Block& block) const {
   // wrapper around a library's memory for the length of one call.
   return block.died != 0 &&
       (block.memory == MemoryKind::Imported ||
-       block.memory == MemoryKind::Pluggable ||
-       filled_on_host_.count(block.address) != 0);
+       block.memory == MemoryKind::Pluggable);
 }
 
 void Inputs::sort(Index index) {
@@ -169,8 +168,7 @@ void Inputs::sort(Index index) {
     watchMapping(*block, index);
   } else if (isTemporary(*block)) {
     // No op showed its birth, so it may as well have been an input.
-    if (block->memory == MemoryKind::Imported ||
-        block->memory == MemoryKind::Pluggable) {
+    if (block->memory != MemoryKind::Cached) {
       noteGap(
           "import-dropped",
           str("frees of ",
@@ -223,17 +221,6 @@ History Inputs::collect(
     ArrayRef<Allocation> workspaces) {
   pools_ = pools;
   accesses.reserve(record_->sightings.size());
-  // Inductor makes its pinned staging buffers without an op, then fills them.
-  for (const Op& op : record_->ops) {
-    for (const Operand& tensor : op.has_launched
-             ? ArrayRef<Operand>()
-             : op.operands.of(record_->operands)) {
-      if (tensor.memory == MemoryKind::Pinned && op.is_captured &&
-          isOverwritten(op, tensor)) {
-        filled_on_host_.insert(tensor.storage);
-      }
-    }
-  }
   attribute(*record_, workspaces, [&](Access access) {
     const Operand* tensor =
         access.operand != kNone ? &record_->operands[access.operand] : nullptr;

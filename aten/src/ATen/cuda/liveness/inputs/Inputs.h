@@ -36,7 +36,6 @@ class TORCH_CUDA_CPP_API Inputs final : public UseSource {
 
   // These serve only collect().
   ArrayRef<PoolId> pools_;
-  std::set<Address> filled_on_host_;
   std::set<std::pair<Address, bool>> unknown_seen_;
   std::map<Address, BlockPtr> found_freed_;
 };

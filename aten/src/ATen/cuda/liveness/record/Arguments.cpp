@@ -2,6 +2,7 @@
 
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -51,18 +52,41 @@ OpType describeType(const at::RecordFunction& function) {
   return type;
 }
 
+Allocator* pinnedAllocator() {
+  static Allocator* const pinned =
+      at::detail::getCUDAHooks().getPinnedMemoryAllocator();
+  return pinned;
+}
+
+// The pinned allocator of 2.6 has no pools.
+template <typename HostBlock>
+auto poolOf(const HostBlock* block) -> decltype(block->owning_pool_) {
+  return block->owning_pool_;
+}
+[[maybe_unused]] PoolId poolOf(const void* /*block*/) {
+  return kDefaultPool;
+}
+
 } // namespace
+
+PoolId pinnedPoolOf(StorageImpl& storage) {
+  if (storage.allocator() != pinnedAllocator()) {
+    return kDefaultPool;
+  }
+  static const DeleterFnPtr deleter =
+      pinnedAllocator()->allocate(0).get_deleter();
+  const auto* block = storage._mutable_data_ptr_no_checks()
+                          .cast_context<at::HostBlock<CUDAStream>>(deleter);
+  return block != nullptr ? poolOf(block) : kDefaultPool;
+}
 
 MemoryKind allocatorOf(StorageImpl& storage) {
   namespace allocator = CUDACachingAllocator;
   static const bool is_async = allocator::name() == "cudaMallocAsync";
-  static const Allocator* pinned =
-      at::detail::getCUDAHooks().getPinnedMemoryAllocator();
-
   const DataPtr& pointer = storage._mutable_data_ptr_no_checks();
   if (pointer.device().is_cpu()) {
-    return storage.allocator() == pinned ? MemoryKind::Pinned
-                                         : MemoryKind::Pageable;
+    return storage.allocator() == pinnedAllocator() ? MemoryKind::Pinned
+                                                    : MemoryKind::Pageable;
   }
   if (isFromCache(pointer)) {
     return MemoryKind::Cached;

@@ -23,6 +23,10 @@ inline ArrayRef<IValue> outputsOf(const at::RecordFunction& function) {
 
 TORCH_CUDA_CPP_API MemoryKind allocatorOf(StorageImpl& storage);
 
+// The pool that the pinned allocator took this memory from, or the default one
+// for any other. No op shows the birth of Inductor's staging buffers.
+PoolId pinnedPoolOf(StorageImpl& storage);
+
 // False while a subclass has handed the op back to the ordinary kernel.
 TORCH_CUDA_CPP_API bool dispatchesToPython(const TensorImpl& tensor);
 

@@ -156,7 +156,8 @@ void Log::addOperand(const TensorImpl& part, uint16_t position, Index op) {
     record_.sightings.push_back({storage.getWeakStorageImpl(), op});
   }
   if (needsDeleterHook(operand, type)) {
-    hookDeleter(part, operand.memory, kDefaultPool);
+    hookDeleter(
+        part, operand.memory, pinnedPoolOf(*storage.unsafeGetStorageImpl()));
   }
 }
 
