@@ -6,6 +6,7 @@ import copy
 import gc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 from graph_liveness_utils import (
     capture,
@@ -69,6 +70,30 @@ class TestOptimizerGuards(StrictTestCase):
             finding = self.assertFinds(graph, "changed-hyperparameter")
             self.assertEqual(text_of(finding), f'AdamW.param_groups[1]["{key}"] {text}')
             group[key] = old
+
+    def test_a_step_in_a_hook_on_autograds_thread(self):
+        optimizer = torch.optim.SGD([trained := weight()], lr=0.5)
+        trained.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        graph, _ = capture(lambda: trained.sum().backward())
+        self.assertReplays(graph)
+        optimizer.param_groups[0]["lr"] = 0.25
+        self.assertFinds(graph, "changed-hyperparameter")
+
+    def test_a_step_on_a_thread_that_is_no_part_of_the_capture(self):
+        x, on_cpu = rand(8), nn.Parameter(torch.ones(8))
+        optimizer, on_cpu.grad = torch.optim.SGD([on_cpu], lr=0.5), torch.ones(8)
+        with ThreadPoolExecutor(1) as pool:
+            graph, _ = capture(lambda: (pool.submit(optimizer.step).result(), x.neg()))
+        optimizer.param_groups[0]["lr"] = 0.25
+        self.assertReplays(graph)
+
+    @parametrize(
+        "step", [None, property(id), len], name_fn=lambda it: type(it).__name__
+    )
+    def test_an_unused_optimizer_whose_step_is_no_function(self, step):
+        unused = type("Unused", (torch.optim.Optimizer,), {"step": step})
+        self.addCleanup(delattr, unused, "step")
+        self.assertEqual(self.captured()[1].coverage_gaps(), [])
 
     def test_the_report_has_the_line_and_the_fix(self):
         optimizer = torch.optim.SGD([weight()], lr=0.5)

@@ -28,9 +28,11 @@ def begin(tracker: Tracker) -> Callable[[Tracker], None]:
     classes: list[Any] = [torch.optim.Optimizer]
     for cls in classes:
         classes += type.__subclasses__(cls)
-        if (step := cls.step) not in _followed:
+        # An optimizer that the program never uses may have anything by that name.
+        if callable(step := cls.step) and step not in _followed:
             native().report_calls_of(inspect.unwrap(step), _STEP)
-            _followed[step] = None
+            if inspect.isfunction(step):
+                _followed[step] = None
     return functools.partial(_end, native().open_log(tracker.handler))
 
 

@@ -10,15 +10,19 @@ namespace torch::cuda::liveness {
 namespace {
 
 std::atomic<int> open_logs{0};
-thread_local std::list<std::weak_ptr<CallLog>> logs_of_thread;
+struct Logs : std::vector<std::weak_ptr<CallLog>> {};
 vectorcallfunc plain_call = nullptr;
 
-template <typename Note>
-void tellOpenLogs(const Note& note) {
-  for (const auto& reference : logs_of_thread) {
+void tellOpenLogs(Event event, bool starts, c10::ArrayRef<PyObject*> args) {
+  c10::SmallVector<std::weak_ptr<CallLog>, 4> references;
+  {
+    const Locked<Logs> logs;
+    references.append(logs->begin(), logs->end());
+  }
+  for (const auto& reference : references) {
     if (const auto log = reference.lock(); log && log->is_open) {
       try {
-        note(*log);
+        log->onEvent(event, starts, args);
       } catch (const std::exception&) {
         log->has_lost_events = true;
       }
@@ -32,10 +36,10 @@ PyObject* call(PyObject* fn, PyObject* const* args, size_t n, PyObject* names) {
   if (open_logs == 0 || arguments.empty()) {
     return plain_call(fn, args, n, names);
   }
-  tellOpenLogs([&](CallLog& log) { log.onEvent(kEvent, true, arguments); });
+  tellOpenLogs(kEvent, /*starts=*/true, arguments);
   PyObject* result = plain_call(fn, args, n, names);
   const py::error_scope pending_error;
-  tellOpenLogs([&](CallLog& log) { log.onEvent(kEvent, false, arguments); });
+  tellOpenLogs(kEvent, /*starts=*/false, arguments);
   return result;
 }
 
@@ -110,13 +114,16 @@ void reportCallsOf(py::handle function, uint8_t event) {
 }
 
 void CallLog::open(const std::shared_ptr<CallLog>& log) {
-  if (open_logs == 0) {
-    logs_of_thread.clear();
-  }
-  logs_of_thread.push_back(log);
   log->noteCallers({});
-  log->is_open = true;
-  ++open_logs;
+  {
+    const Locked<Logs> logs;
+    if (open_logs == 0) {
+      logs->clear();
+    }
+    logs->push_back(log);
+    log->is_open = true;
+    ++open_logs;
+  }
   keepCallsVisible(true);
 }
 
@@ -124,6 +131,22 @@ void CallLog::close() {
   if (is_open.exchange(false)) {
     keepCallsVisible(--open_logs != 0);
   }
+}
+
+void CallLog::onOpen(const std::shared_ptr<Capture>& capture) {
+  const auto info = capture->info();
+  const std::lock_guard lock(mutex_);
+  capture_ = {capture->origin.device_index(), info ? info->id : 0};
+}
+
+bool CallLog::isOnCapturingStream() {
+  std::unique_lock lock(mutex_);
+  const auto [device, id] = capture_;
+  lock.unlock();
+  const auto info = id != 0
+      ? captureInfo(c10::cuda::getCurrentCUDAStream(device).stream())
+      : std::nullopt;
+  return info && info->id == id;
 }
 
 void CallLog::onOp(const OpStart& start, Capture& /*capture*/) {
@@ -181,6 +204,12 @@ uintptr_t CallLog::noteCallers(const Trace& at) {
 }
 
 void CallLog::onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> args) {
+  // A hook can step an optimizer on autograd's thread. The frames show the
+  // modules that such a thread calls.
+  if (PyThread_get_thread_ident() != thread_ &&
+      (event == Event::Call || !isOnCapturingStream())) {
+    return;
+  }
   const py::handle self = args[0];
   if (event == Event::Step) {
     noteStep(self, starts);

@@ -4,8 +4,6 @@
 #include <torch/csrc/cuda/liveness/PythonHandler.h>
 #include <torch/csrc/cuda/liveness/strict/Snapshot.h>
 
-#include <list>
-
 namespace torch::cuda::liveness {
 
 using namespace c10::cuda::liveness; // NOLINT(google-*-using-namespace)
@@ -21,7 +19,8 @@ void reportCallsOf(py::handle function, uint8_t event);
 // Objects are known by their ids. Create and destroy it with the GIL.
 class C10_HIDDEN CallLog : public OpObserver {
  public:
-  // It hears of the events on the calling thread until it is closed.
+  // Until it is closed, it hears of the events on the calling thread, and of
+  // those on any other whose stream is part of the capture.
   static void open(const std::shared_ptr<CallLog>& log);
   void close();
   ~CallLog() override {
@@ -29,6 +28,7 @@ class C10_HIDDEN CallLog : public OpObserver {
     ++generation;
   }
 
+  void onOpen(const std::shared_ptr<Capture>& capture) override;
   void onOp(const OpStart& start, Capture& capture) override;
   void onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> arguments);
   // Where that module or optimizer ran. Empty if it ran no op.
@@ -56,12 +56,15 @@ class C10_HIDDEN CallLog : public OpObserver {
   static inline std::atomic<uint64_t> generation{0};
 
  private:
+  bool isOnCapturingStream();
   uintptr_t noteCallers(const Trace& at);
   void noteStep(py::handle optimizer, bool starts);
 
   const unsigned long thread_ = PyThread_get_thread_ident();
   // Guards all below. No Python runs under it.
   std::mutex mutex_;
+  // Its device, and its id once it has begun.
+  std::pair<c10::DeviceIndex, uint64_t> capture_;
   std::vector<uintptr_t> running_;
   ska::flat_hash_map<uintptr_t, Trace> traces_;
 };
