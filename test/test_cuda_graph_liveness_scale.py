@@ -102,6 +102,30 @@ class TestNames(LivenessTestCase):
         free(tensor)
         self.assertEqual(self.assertDead(graph).input.name, "")
 
+    def test_layers_that_changed_places_since_an_earlier_capture(self):
+        self.model[5], self.model[7] = self.model[7], self.model[5]
+        graph, _ = capture(self.model[5].bias.neg)
+        free(self.model[5].bias)
+        self.assertEqual(self.assertDead(graph).input.name, "5.bias")
+
+    def test_an_optimizers_names_follow_its_model_and_its_groups(self):
+        loose = [nn.Parameter(rand(8)) for _ in range(2)]
+        weights = [self.model[5].bias.requires_grad_(), *loose]
+        for each in weights:
+            each.grad = rand(8)
+        optimizer = torch.optim.SGD(weights, momentum=0.9)
+
+        def names():
+            inputs = capture(optimizer.step)[0].external_inputs()
+            return {it.address: it.name for it in inputs}
+
+        names()
+        self.model[5], self.model[7] = self.model[7], self.model[5]
+        momentum = optimizer.state[weights[0]]["momentum_buffer"]
+        self.assertEqual(names()[momentum.data_ptr()], "7.bias.momentum_buffer")
+        optimizer.param_groups[0]["params"].reverse()
+        self.assertEqual(names()[loose[1].data_ptr()], "param_groups[0].params[0]")
+
     def test_reloaded_weights_are_named_at_once(self):
         self.capture_with_new_inputs(64)
         old = [*self.model.parameters()]

@@ -28,6 +28,8 @@ class _Table(NamedTuple):
     names: dict[int, str]
     # By the checker's clock.
     made: int
+    # What an optimizer's names were made from.
+    basis: object
 
 
 _tables: WeakTable[Owner, _Table | None] = WeakTable()
@@ -112,20 +114,28 @@ def _read_names(owner: Owner, others: list[Mapping[int, str]]) -> dict[int, str]
     return names
 
 
+def _still_fits(table: _Table, owner: Owner, graph: GraphChecker) -> bool:
+    count = native().count_inputs_born_after
+    if count(graph, table.made):
+        return False
+    if not isinstance(owner, torch.nn.Module):
+        return True
+    is_piece = 2 * count(graph, 0) * _NAMES_PER_INPUT < len(table.names)
+    return is_piece and bool(native().names_hold(graph, owner, table.names))
+
+
 def _table_of(
     owner: Owner, others: list[Mapping[int, str]], graph: GraphChecker | None
 ) -> dict[int, str]:
     """Graphs of one model share a table, so a small piece need not read it all."""
-    old = _tables.get(owner)
-    count = native().count_inputs_born_after
-    if old and graph and not count(graph, old.made):
-        if not isinstance(owner, torch.nn.Module):
-            return old.names
-        if 2 * count(graph, 0) * _NAMES_PER_INPUT < len(old.names):
-            return old.names
+    old, basis = _tables.get(owner), None
+    if not isinstance(owner, torch.nn.Module):
+        basis = others, [[*map(id, group["params"])] for group in owner.param_groups]
+    if old and graph and basis == old.basis and _still_fits(old, owner, graph):
+        return old.names
     made, names = native().now(), _read_names(owner, others)
     names = old.names if old and names == old.names else names
-    _tables[owner] = _Table(names, made)
+    _tables[owner] = _Table(names, made, basis)
     return names
 
 

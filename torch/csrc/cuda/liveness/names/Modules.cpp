@@ -73,6 +73,21 @@ void appendPath(TensorWalker::Path path, std::string& text) {
   }
 }
 
+// Null if it has none. It runs no __getattr__ of the module's.
+py::object memberOf(py::handle module, py::handle key) {
+  const Registries& in = Registries::get();
+  for (const py::handle registry :
+       {in.modules, in.parameters, in.buffers, in.attributes}) {
+    const auto mapping = py::reinterpret_steal<py::object>(
+        PyObject_GenericGetAttr(module.ptr(), registry.ptr()));
+    if (mapping && PySequence_Contains(mapping.ptr(), key.ptr()) == 1) {
+      return mapping[key];
+    }
+    PyErr_Clear();
+  }
+  return {};
+}
+
 } // namespace
 
 void setOwnerClasses(py::handle module, py::handle optimizer) {
@@ -147,6 +162,25 @@ std::pair<py::dict, py::list> namesByAddress(py::handle module) {
   // An attribute may be a view of a parameter, whose name is the better one.
   PyDict_Merge(names.ptr(), plain_names.ptr(), /*override=*/0);
   return {names, wrappers};
+}
+
+bool leadsTo(py::handle module, py::handle path, Address address) {
+  auto member = py::reinterpret_borrow<py::object>(module);
+  const auto keys = path.attr("split")(".").cast<py::list>();
+  size_t depth = 0;
+  while (depth < keys.size() && isModule(member.ptr())) {
+    member = memberOf(member, keys[depth++]);
+  }
+  if (!isTensor(member.ptr())) {
+    return false;
+  }
+  const at::Tensor& tensor = THPVariable_Unpack(member.ptr());
+  if (isWrapper(tensor)) {
+    return true;
+  }
+  return depth == keys.size() ? dataAddress(tensor) == address
+                              : tensor.is_leaf() && tensor.grad().defined() &&
+          dataAddress(tensor.grad()) == address;
 }
 
 } // namespace torch::cuda::liveness

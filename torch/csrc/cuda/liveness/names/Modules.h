@@ -60,5 +60,7 @@ void forEachItem(py::handle module, py::handle registry, VisitItem visit);
 // The paths of the module's tensors and their gradients, by address. Then the
 // subclasses among them that may wrap other tensors, with their paths.
 std::pair<py::dict, py::list> namesByAddress(py::handle module);
+// Whether one of those paths still leads to that address, or into a subclass.
+bool leadsTo(py::handle module, py::handle path, Address address);
 
 } // namespace torch::cuda::liveness

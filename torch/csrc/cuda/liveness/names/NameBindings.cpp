@@ -52,6 +52,24 @@ size_t countInputsBornAfter(GraphChecker& checker, Tick time) {
   return count;
 }
 
+// Whether the module still has the graph's inputs under these names.
+bool namesHold(
+    GraphChecker& checker,
+    py::handle module,
+    const py::dict& names) {
+  const auto holds = [&](Address address) {
+    const py::int_ key(address);
+    return !names.contains(key) || leadsTo(module, names[key], address);
+  };
+  for (const Access& access : checker.inputs().accesses) {
+    const Address start = access.block ? access.block->address : access.address;
+    if (!holds(access.address) || (start != access.address && !holds(start))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Whether a capture allocated it since this one began, in a pool that is
 // wanted.
 bool isBornIn(
@@ -89,6 +107,7 @@ const Layer kNameLayer([](py::module& module) {
         std::make_shared<OwnerObserver>(std::move(owners)));
   });
   module.def("count_inputs_born_after", countInputsBornAfter);
+  module.def("names_hold", namesHold);
   module.def("now", [] { return AllocationTable::global().now(); });
   module.def("names_by_address", &namesByAddress);
   module.def("data_address", py::overload_cast<py::handle>(&dataAddress));
