@@ -231,6 +231,26 @@ class TestDifferences(CompareTestCase):
         self.assertEqual(seen[-1], seen[0])
         self.assertEqual(current_modes(), before)
 
+    @parametrize("where", ["capture", "step"])
+    @parametrize("how", ["twice", "around_full_precision", "in_two_autocasts"])
+    def test_a_shared_weight_under_an_autocast_inside_the_capture(self, how, where):
+        layer, x = nn.Linear(8, 8).cuda(), rand(4, 8)
+        cast = torch.autocast("cuda", torch.bfloat16)
+        in_step = cast if where == "step" else lambda function: function
+        precise = torch.autocast("cuda", enabled=False)(lambda y: y.float().sin())
+        step = {
+            "twice": in_step(lambda: layer(layer(x))),
+            "around_full_precision": in_step(lambda: layer(precise(layer(x)))),
+            "in_two_autocasts": lambda: in_step(layer.forward)(
+                in_step(layer.forward)(x)
+            ),
+        }[how]
+        with torch.no_grad():
+            self.assertSame(step if where == "step" else cast(step), step)
+        self.assertFalse(torch.is_autocast_enabled())
+        torch.autocast_increment_nesting()
+        self.assertEqual(torch.autocast_decrement_nesting(), 0)
+
     def test_the_callers_modes_do_not_reach_the_step(self):
         layer, x = nn.PReLU().cuda(), rand(4, 8)
         step = lambda: torch.autograd.grad(layer(x).sum(), layer.weight)

@@ -99,6 +99,18 @@ class TestPutBack(CompareTestCase):
         self.assertReplays(graph)
         self.assertComputed(read(), x * 2)
 
+    @parametrize("how", ["resize_", "out", "storage"])
+    def test_a_tensor_that_the_step_resizes_keeps_its_values(self, how):
+        work, large = torch.full((8,), 5.0).cuda(), rand(4096)
+        grow = {
+            "resize_": lambda: work.resize_(4096),
+            "out": lambda: torch.neg(large, out=work.resize_(0)),
+            "storage": lambda: work.untyped_storage().resize_(0),
+        }[how]
+        self.assertDiffers(work.neg, grow, "The step resizes a CUDA tensor")
+        self.assertEqual(work.cpu(), torch.full((8,), 5.0))
+        self.assertEqual(work.resize_(4096).numel(), 4096)
+
     def test_an_attribute_that_is_new(self):
         x, runner = rand(8), types.SimpleNamespace()
         graph, _ = capture(x.sin)

@@ -17,14 +17,19 @@ if TYPE_CHECKING:
 _CAST = "aten::copy_"
 
 
+def is_in_autocast() -> bool:
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting()) or torch.is_autocast_enabled()
+
+
 class AutocastCache:
     """It can only be cleared as a whole, which frees casts that graphs may read."""
 
-    def __init__(self, first: GraphChecker, leaves: list[torch.Tensor]) -> None:
+    def __init__(
+        self, first: GraphChecker, leaves: list[torch.Tensor], is_enclosed: bool
+    ) -> None:
         self._first = first
-        torch.autocast_increment_nesting()
-        # Otherwise the step's own autocast clears the cache as it exits.
-        is_enclosed = torch.autocast_decrement_nesting() or torch.is_autocast_enabled()
+        # With no autocast around the call, the cache is cleared before that returns.
         weights = [it for it in leaves if it.requires_grad] if is_enclosed else []
         self._weights = {*map(native().data_address, weights)}
         # A graph that casts no weight itself needs the casts that are in the cache.

@@ -53,7 +53,10 @@ def _of_capture(tracker: Tracker) -> _Modes:
     """
     began: _Modes = tracker.notes["modes at the beginning"]
     caller, of_ops = _current(), tracker.checker.modes()
-    grads, inferences, casts = map(set, zip(*of_ops)) if of_ops else ((), (), ())
+    grads, inferences = ({modes[i] for modes in of_ops} for i in range(2))
+    # The step itself enters the autocasts that only some of its ops are in.
+    least = min((depth for *_, depth in of_ops), default=0)
+    casts = {cast for *_, cast, depth in of_ops if depth == least}
     shared = began._replace(
         grad=began.grad and True in grads,
         inference=began.inference or False not in inferences,
@@ -70,6 +73,12 @@ def _of_capture(tracker: Tracker) -> _Modes:
     )
 
 
+def _step_may_enter_autocast(tracker: Tracker) -> bool:
+    """Ours must then not count, since the outermost one clears the cache of casts."""
+    depths = {depth for *_, depth in tracker.checker.modes()}
+    return len(depths) == 1 and not tracker.notes["modes at the beginning"].cast
+
+
 @contextlib.contextmanager
 def modes_of_capture(tracker: Tracker) -> Iterator[None]:
     wanted, now = _of_capture(tracker), _current()
@@ -82,4 +91,7 @@ def modes_of_capture(tracker: Tracker) -> Iterator[None]:
             stack.enter_context(
                 torch.autocast("cuda", dtype, bool(dtype), wanted.caches_casts)
             )
+            if _step_may_enter_autocast(tracker):
+                torch.autocast_decrement_nesting()
+                stack.callback(torch.autocast_increment_nesting)
         yield

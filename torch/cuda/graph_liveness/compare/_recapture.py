@@ -15,9 +15,10 @@ from .._graphs import Graph, new_own_graph, tracker_of
 from .._layers import graph_method
 from .._native import native
 from ..names import owners_of
-from ._autocast import AutocastCache
+from ._autocast import AutocastCache, is_in_autocast
 from ._leftovers import describe_leftovers
 from ._modes import modes_of_capture
+from ._resizing import is_refused_resize, report_resize, sizes_locked
 from ._restore import ProgramState
 
 
@@ -56,6 +57,8 @@ def check_against(self: Graph, step: Callable[[], object]) -> None:
         except BaseException as error:
             if leftovers := again.release(has_raised=not again.has_returned):
                 _add_to(error, leftovers)
+            elif is_refused_resize(error):
+                report_resize(tracker, error)
             raise
         if leftovers := again.release(has_raised=False):
             raise RuntimeError(leftovers)
@@ -98,13 +101,15 @@ class _Recapture:
         self._first, self.has_returned = tracker_of(first), False
         self._graph = new_own_graph(**_options_of(first))
         self._pool = torch.cuda.graph_pool_handle()
+        self._is_in_autocast = is_in_autocast()
 
     def run(self, step: Callable[[], object]) -> None:
         first = self._first.checker
         state = ProgramState(
             step, *owners_of(self._first), searches_heap=first.has_backward()
         )
-        autocast = AutocastCache(first, [leaf for leaf, _ in state.gradients])
+        leaves = [leaf for leaf, _ in state.gradients]
+        autocast = AutocastCache(first, leaves, self._is_in_autocast)
         _begin(self._graph, self._pool, self._first)
         checker = native().checker_of(self._graph)
         assert checker is not None
@@ -115,7 +120,7 @@ class _Recapture:
                     # The first capture found None there, or it would not have made one.
                     if gradient is not None and first.made_since_start(gradient):
                         leaf.grad = None
-            with autocast.bypassed():
+            with autocast.bypassed(), sizes_locked(state.reached):
                 self._capture(step)
             self.has_returned = True
         finally:

@@ -63,16 +63,16 @@ class ProgramState:
     def __init__(self, *roots: object, searches_heap: bool = True) -> None:
         # By id: each object, the one that led to it, and its holders.
         self._objects = {id(it[0]): it for it in _walk(roots)}
-        reached = [it for it, _, _ in self._objects.values() if _is_tensor(it)]
+        self.reached = [it for it, _, _ in self._objects.values() if _is_tensor(it)]
         # The search misses what gc.freeze() hides, and the walk what only C++ holds.
         found = all_tensors() if searches_heap else []
-        tensors = {id(it): it for it in found + reached}
+        tensors = {id(it): it for it in found + self.reached}
         self.tensors: list[torch.Tensor] = [*tensors.values()]
         with torch._C.DisableTorchFunction():
             self.gradients = [(it, it.grad) for it in self.tensors if _is_leaf(it)]
             self._data = [
                 (it, it.data, address)
-                for it in reached
+                for it in self.reached
                 if (address := native().data_address(it))
                 or (type(it) in (torch.Tensor, torch.nn.Parameter) and not it.numel())
             ]

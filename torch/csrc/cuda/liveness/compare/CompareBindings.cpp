@@ -51,13 +51,14 @@ const Layer kCompareLayer([](py::module& module) {
       .def(
           "modes",
           [](GraphChecker& it) {
-            std::vector<std::tuple<bool, bool, std::string>> modes;
-            for (const auto& [grad, inference, dtype] : modesOf(it)) {
+            std::vector<std::tuple<bool, bool, std::string, int>> modes;
+            for (const auto& [grad, inference, dtype, depth] : modesOf(it)) {
               const bool casts = dtype != c10::ScalarType::Undefined;
               modes.emplace_back(
                   grad,
                   inference,
-                  casts ? c10::getDtypeNames(dtype).first : "");
+                  casts ? c10::getDtypeNames(dtype).first : "",
+                  depth);
             }
             return modes;
           })

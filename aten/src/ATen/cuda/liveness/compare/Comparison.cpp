@@ -54,11 +54,14 @@ struct ModeObserver final : OpObserver {
   void onOp(const OpStart& start, Capture& capture) override {
     if (start.is_outermost && capture.log.isOnFirstThread()) {
       const bool casts = at::autocast::is_autocast_enabled(at::kCUDA);
+      at::autocast::increment_nesting();
+      const int depth = at::autocast::decrement_nesting();
       modes.insert(
           {GradMode::is_enabled(),
            InferenceMode::is_enabled(),
            casts ? at::autocast::get_autocast_dtype(at::kCUDA)
-                 : ScalarType::Undefined});
+                 : ScalarType::Undefined,
+           depth});
     }
   }
 };

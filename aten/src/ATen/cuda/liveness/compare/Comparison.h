@@ -5,9 +5,9 @@
 // What check_against() needs of a capture.
 namespace c10::cuda::liveness {
 
-// The grad mode, the inference mode, and the dtype of CUDA's autocast, which is
-// Undefined while that is off.
-using OpModes = std::tuple<bool, bool, ScalarType>;
+// The grad mode, the inference mode, the dtype of CUDA's autocast, which is
+// Undefined while that is off, and how many autocasts had been entered.
+using OpModes = std::tuple<bool, bool, ScalarType, int>;
 
 // Those under which the capturing thread began its outermost ops.
 TORCH_CUDA_CPP_API std::set<OpModes> modesOf(GraphChecker& graph);
