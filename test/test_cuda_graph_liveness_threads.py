@@ -72,6 +72,33 @@ class TestSeveralThreads(LivenessTestCase):
             (use.op, use.stacks.python[-1].function), ("aten::neg_", "launch")
         )
 
+    def test_the_first_captures_of_a_process_begin_together(self):
+        self.assertPrints(
+            """
+            import threading
+            from concurrent.futures import ThreadPoolExecutor
+            import torch
+
+            x, together = torch.ones(8).cuda(), threading.Barrier(2)
+
+            def work(stream):
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.stream(stream):
+                    together.wait()
+                    graph.capture_begin(None, "thread_local", check_input_liveness=True)
+                    together.wait()
+                    x.neg()
+                    graph.capture_end()
+                    together.wait()
+                return graph
+
+            with ThreadPoolExecutor(2) as pool:
+                graphs = list(pool.map(work, [torch.cuda.Stream(), torch.cuda.Stream()]))
+            print([x.data_ptr() in it._tracker._external_inputs for it in graphs])
+            """,
+            "[True, True]",
+        )
+
     def test_an_input_whose_address_is_reused_during_the_capture(self):
         held = [rand(128)]
         graph = capture_with_second_thread(lambda: (held[0].neg(), replace(held)))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -24,11 +25,18 @@ if TYPE_CHECKING:
 
 # From 2.14 on, Python's replay() runs hooks, which may free or restore an input.
 _HAS_REPLAY_HOOKS = hasattr(torch.cuda.CUDAGraph, "register_replay_start_hook")
+_loading = threading.RLock()
+
+
+def extension() -> ModuleType:
+    """Not imported with torch, which it would slow down."""
+    # Two threads may begin their first captures together, and must not both hook them.
+    with _loading:
+        return _load()
 
 
 @functools.cache
-def extension() -> ModuleType:
-    """Not imported with torch, which it would slow down."""
+def _load() -> ModuleType:
     module, base = importlib.import_module("._C", __package__), torch._C._CUDAGraph
     # From 2.14 on this step ends the stream's capture, and a user may call it.
     end = "capture_end_pre" if hasattr(base, "capture_end_pre") else "capture_end"
