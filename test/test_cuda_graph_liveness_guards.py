@@ -79,6 +79,21 @@ class TestOptimizerGuards(StrictTestCase):
         optimizer.param_groups[0]["lr"] = 0.25
         self.assertFinds(graph, "changed-hyperparameter")
 
+    @parametrize("group", [0, 1])
+    def test_groups_that_step_one_after_the_other(self, group):
+        weights = [weight(), weight()]
+        optimizer = torch.optim.SGD([{"params": [it]} for it in weights], lr=0.5)
+
+        def step():
+            for each in weights:
+                each.grad = torch.ones_like(each)
+                optimizer.step()
+                optimizer.zero_grad()
+
+        graph, _ = capture(step)
+        optimizer.param_groups[group]["lr"] = 0.25
+        self.assertFinds(graph, "changed-hyperparameter")
+
     def test_a_step_on_a_thread_that_is_no_part_of_the_capture(self):
         x, on_cpu = rand(8), nn.Parameter(torch.ones(8))
         optimizer, on_cpu.grad = torch.optim.SGD([on_cpu], lr=0.5), torch.ones(8)

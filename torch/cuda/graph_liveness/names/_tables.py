@@ -28,8 +28,8 @@ class _Table(NamedTuple):
     names: dict[int, str]
     # By the checker's clock.
     made: int
-    # What an optimizer's names were made from.
-    basis: object
+    # An optimizer's come from these other names, and the ids in each of its groups.
+    basis: tuple[list[Mapping[int, str]], list[list[int]]] | None
 
 
 _tables: WeakTable[Owner, _Table | None] = WeakTable()

@@ -70,7 +70,7 @@ def guard_optimizer(
     counts: dict[int, bool] = {}
     for g, (group, old, new) in enumerate(groups):
         # A closure makes the gradients after the step has begun.
-        if not had_gradients[g] and all(it.grad is None for it in group["params"]):
+        if g not in had_gradients and all(it.grad is None for it in group["params"]):
             continue
         if not any(log.first_use(it) for p in group["params"] for _, it in parts_of(p)):
             continue
@@ -84,7 +84,7 @@ def guard_optimizer(
                 yield _Setting(optimizer, name, ("param_groups", g, key), value)
     if not counts:
         return
-    size = len(had_gradients)
+    size = len(before["param_groups"])
     yield _Setting(optimizer, f"len({kind}.param_groups)", ("param_groups", None), size)
     for key in (key for key in after if type(after[key]) is int):
         faults += _counted(f"{kind}.{key}", before.get(key), after[key])

@@ -178,6 +178,7 @@ bool leadsTo(py::handle module, py::handle path, Address address) {
   if (isWrapper(tensor)) {
     return true;
   }
+  // Only the path of a gradient goes on beyond a tensor.
   return depth == keys.size() ? dataAddress(tensor) == address
                               : tensor.is_leaf() && tensor.grad().defined() &&
           dataAddress(tensor.grad()) == address;

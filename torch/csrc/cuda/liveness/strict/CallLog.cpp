@@ -235,25 +235,31 @@ void CallLog::onEvent(Event event, bool starts, c10::ArrayRef<PyObject*> args) {
 // A wrapper has no groups of its own, and the optimizer inside it steps too.
 void CallLog::noteStep(py::handle optimizer, bool starts) {
   const py::int_ id(idOf(optimizer));
-  if (!isOptimizer(optimizer.ptr()) || steps.contains(id) == starts) {
+  if (!isOptimizer(optimizer.ptr())) {
     return;
   }
   const py::object attributes = attributesOf(optimizer);
   const py::object groups = lookUp(attributes, {py::str("param_groups")});
-  if (!starts) {
+  if (!starts && steps.contains(id)) {
     steps[id][py::int_(-1)] = freeze(attributes);
-  } else if (PyList_Check(groups.ptr())) {
-    py::list have_gradients;
-    for (const py::handle group : groups) {
-      const py::list all(lookUp(group, {py::str("params")}));
-      have_gradients.append(std::any_of(all.begin(), all.end(), hasGradient));
-    }
+  }
+  if (!starts || !PyList_Check(groups.ptr())) {
+    return;
+  }
+  if (!steps.contains(id)) {
     const py::object now = freeze(attributes);
-    steps[id] = py::list(
-        py::make_tuple(py::weakref(optimizer), have_gradients, now, now));
+    steps[id] =
+        py::list(py::make_tuple(py::weakref(optimizer), py::set(), now, now));
     const Trace trace = captureTrace(/*with_cpp=*/false);
     const std::lock_guard lock(mutex_);
     traces_[idOf(optimizer)] = trace;
+  }
+  py::set with_gradients = steps[id][py::int_(1)];
+  for (size_t i = 0; i < py::len(groups); ++i) {
+    const py::list all(lookUp(groups, {py::int_(i), py::str("params")}));
+    if (std::any_of(all.begin(), all.end(), hasGradient)) {
+      with_gradients.add(i);
+    }
   }
 }
 

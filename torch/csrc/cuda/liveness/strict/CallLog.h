@@ -40,8 +40,8 @@ class C10_HIDDEN CallLog : public OpObserver {
   py::dict flags;
   // Each module and name that the step assigned.
   py::set assigned;
-  // For each optimizer: a weak reference, whether each group had a gradient,
-  // and its frozen attributes before its first step and after its last.
+  // For each optimizer: a weak reference, the groups that had a gradient in a
+  // step, and its frozen attributes before its first step and after its last.
   py::dict steps;
   std::atomic<bool> is_open{false};
   bool ran_compiled_code = false;
