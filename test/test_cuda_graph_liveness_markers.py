@@ -52,6 +52,12 @@ class TestExpect:
     @marker(expect="dead-input")
     @pytest.mark.parametrize("turn", [1, 2])
     def test_expected(self, graph, turn): swallow(graph)
+    @marker(expect="dead-input")
+    @marker(ignore=["dropped-gradient"])
+    def test_stacked(self, graph): swallow(graph)
+    @marker(expect="dead-input")
+    @marker(ignore=["dropped-gradient"])
+    def test_stacked_and_unmet(self): pass
 """
 
 
@@ -83,6 +89,10 @@ class TestMarkersOnSharedGraphs(TestCase):
 
     def test_each_test_that_swallows_the_error_fails(self):
         self.assertIn("1 dead tensor(s)", self.failures["test_swallowed_again"])
+
+    def test_stacked_markers_add_up(self):
+        self.assertEqual(self.failures["test_stacked"], "")
+        self.assertIn("dead-input", self.failures["test_stacked_and_unmet"])
 
     def test_expect_is_met_each_time(self):
         for name in ("test_expected[1]", "test_expected[2]"):

@@ -34,12 +34,15 @@ def _kinds(value: object) -> tuple[str, ...]:
 
 
 def _read_marker(item: pytest.Item) -> _Marker:
-    mark = item.get_closest_marker(_NAME)
-    if mark is None:
-        return _Marker()
-    if mark.args or not mark.kwargs or mark.kwargs.keys() - _Marker._fields:
-        raise ValueError("it takes expect= or ignore=, with True, a kind or a list")
-    return _Marker(**{name: _kinds(value) for name, value in mark.kwargs.items()})
+    """Those of a test add up, and take the place of its class's or its module's."""
+    marks = [*item.iter_markers_with_node(_NAME)]
+    kinds: dict[str, tuple[str, ...]] = {}
+    for mark in (mark for node, mark in marks if node is marks[0][0]):
+        if mark.args or not mark.kwargs or mark.kwargs.keys() - _Marker._fields:
+            raise ValueError("it takes expect= or ignore=, with True, a kind or a list")
+        for name, value in mark.kwargs.items():
+            kinds[name] = kinds.get(name, ()) + _kinds(value)
+    return _Marker(**kinds)
 
 
 def _format(findings: Sequence[Finding]) -> str:
