@@ -231,22 +231,27 @@ class TestDifferences(CompareTestCase):
         self.assertEqual(seen[-1], seen[0])
         self.assertEqual(current_modes(), before)
 
-    @parametrize("where", ["capture", "step"])
-    @parametrize("how", ["twice", "around_full_precision", "in_two_autocasts"])
-    def test_a_shared_weight_under_an_autocast_inside_the_capture(self, how, where):
+    @parametrize("around", ["nothing", "autocast", "uncached"])
+    @parametrize("how", ["plain", "own", "precise", "two", "two_and_precise"])
+    def test_a_shared_weight_under_an_autocast_inside_the_capture(self, how, around):
         layer, x = nn.Linear(8, 8).cuda(), rand(4, 8)
-        cast = torch.autocast("cuda", torch.bfloat16)
-        in_step = cast if where == "step" else lambda function: function
-        precise = torch.autocast("cuda", enabled=False)(lambda y: y.float().sin())
+
+        def cast(function, **options):
+            return torch.autocast("cuda", torch.bfloat16, **options)(function)
+
+        precise = cast(lambda y: y.float().sin(), enabled=False)
+        own = cast(layer.forward)
         step = {
-            "twice": in_step(lambda: layer(layer(x))),
-            "around_full_precision": in_step(lambda: layer(precise(layer(x)))),
-            "in_two_autocasts": lambda: in_step(layer.forward)(
-                in_step(layer.forward)(x)
-            ),
+            "plain": lambda: layer(layer(x)),
+            "own": cast(lambda: layer(layer(x))),
+            "precise": lambda: layer(precise(layer(x))),
+            "two": lambda: own(own(x)),
+            "two_and_precise": lambda: own(cast(lambda: precise(layer(x)))()),
         }[how]
+        caches = around == "autocast"
         with torch.no_grad():
-            self.assertSame(step if where == "step" else cast(step), step)
+            captured = step if around == "nothing" else cast(step, cache_enabled=caches)
+            self.assertSame(captured, step)
         self.assertFalse(torch.is_autocast_enabled())
         torch.autocast_increment_nesting()
         self.assertEqual(torch.autocast_decrement_nesting(), 0)

@@ -100,16 +100,23 @@ class TestPutBack(CompareTestCase):
         self.assertComputed(read(), x * 2)
 
     @parametrize("how", ["resize_", "out", "storage"])
-    def test_a_tensor_that_the_step_resizes_keeps_its_values(self, how):
-        work, large = torch.full((8,), 5.0).cuda(), rand(4096)
+    @parametrize("is_gradient", [False, True])
+    def test_a_tensor_that_the_step_resizes_keeps_its_values(self, how, is_gradient):
+        weight, large = torch.full((8,), 5.0).cuda(), rand(4096)
+        weight.grad = weight.clone()
+        work = lambda: weight.grad if is_gradient else weight
         grow = {
-            "resize_": lambda: work.resize_(4096),
-            "out": lambda: torch.neg(large, out=work.resize_(0)),
-            "storage": lambda: work.untyped_storage().resize_(0),
+            "resize_": lambda: work().resize_(4096),
+            "out": lambda: torch.neg(large, out=work().resize_(0)),
+            "storage": lambda: work().untyped_storage().resize_(0),
         }[how]
-        self.assertDiffers(work.neg, grow, "The step resizes a CUDA tensor")
-        self.assertEqual(work.cpu(), torch.full((8,), 5.0))
-        self.assertEqual(work.resize_(4096).numel(), 4096)
+        graph = self.assertSame(work().neg)
+        with self.assertRaisesRegex(RuntimeError, "not resizable") as caught:
+            graph.check_against(grow)
+        self.assertIn("would lose them", caught.exception.__notes__[0])
+        self.assertReplays(graph)
+        self.assertEqual(work().cpu(), torch.full((8,), 5.0))
+        self.assertEqual(work().resize_(4096).numel(), 4096)
 
     def test_an_attribute_that_is_new(self):
         x, runner = rand(8), types.SimpleNamespace()

@@ -87,7 +87,7 @@ class _Slots(Holder):
     __slots__ = ()
 
     def read(self) -> tuple[list[Any], list[Any]]:
-        slots, values = _slots_of(type(self.target)), []
+        slots, values = slots_of(type(self.target)), []
         for slot in slots:
             try:
                 values.append(slot.__get__(self.target))
@@ -137,7 +137,7 @@ class _ClassAttributes(Holder):
                 type.__setattr__(self.target, name, value)
 
 
-def _slots_of(cls: type) -> list[Any]:
+def slots_of(cls: type) -> list[Any]:
     if cls is types.CellType:
         return [vars(cls)["cell_contents"]]
     return [
@@ -206,7 +206,7 @@ def take_apart(thing: Any) -> tuple[list[Holder], list[object]]:
     elif issubclass(cls, _SEQUENCES):
         holders.append(_Elements(thing))
     else:
-        if _slots_of(cls):
+        if slots_of(cls):
             holders.append(_Slots(thing))
         others = gc.get_referents(thing)
     if cls not in (dict, list, tuple, OrderedDict) and not issubclass(cls, type):

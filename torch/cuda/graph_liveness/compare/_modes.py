@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from .._native import native
 from .._tracker import followers, Tracker
+from ._autocast import is_in_autocast
 
 
 _COMPILER = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
@@ -53,14 +55,15 @@ def _of_capture(tracker: Tracker) -> _Modes:
     """
     began: _Modes = tracker.notes["modes at the beginning"]
     caller, of_ops = _current(), tracker.checker.modes()
-    grads, inferences = ({modes[i] for modes in of_ops} for i in range(2))
     # The step itself enters the autocasts that only some of its ops are in.
     least = min((depth for *_, depth in of_ops), default=0)
-    casts = {cast for *_, cast, depth in of_ops if depth == least}
-    shared = began._replace(
-        grad=began.grad and True in grads,
-        inference=began.inference or False not in inferences,
-        cast=began.cast or (next(iter(casts)) if len(casts) == 1 else ""),
+    outermost = [_Modes(*modes) for *modes, depth in of_ops if depth == least]
+    casts = {it.cast for it in outermost}
+    shared = _Modes(
+        began.grad and any(grad for grad, *_ in of_ops),
+        began.inference or all(inference for _, inference, *_ in of_ops),
+        began.cast or (casts.pop() if len(casts) == 1 else ""),
+        began.caches_casts and all(it.caches_casts for it in outermost),
     )
     if of_ops and (shared == began or not _ran_compiled_code(tracker)):
         return shared
@@ -73,10 +76,21 @@ def _of_capture(tracker: Tracker) -> _Modes:
     )
 
 
-def _step_may_enter_autocast(tracker: Tracker) -> bool:
-    """Ours must then not count, since the outermost one clears the cache of casts."""
-    depths = {depth for *_, depth in tracker.checker.modes()}
-    return len(depths) == 1 and not tracker.notes["modes at the beginning"].cast
+@contextlib.contextmanager
+def _as_deep_as_capture(tracker: Tracker) -> Iterator[None]:
+    """Our own autocast does not count, until the step shows how many it enters."""
+    depth = next((depth for *_, depth in tracker.checker.modes()), 0)
+    try:
+        torch.autocast_decrement_nesting()
+        native().reach_autocast_depth(depth)
+        yield
+    finally:
+        native().reach_autocast_depth(0)
+        # Back to a depth of one, from wherever the step has left it.
+        while torch.autocast_decrement_nesting() > 0:
+            pass
+        while torch.autocast_increment_nesting() < 1:
+            pass
 
 
 @contextlib.contextmanager
@@ -86,12 +100,12 @@ def modes_of_capture(tracker: Tracker) -> Iterator[None]:
         if wanted.inference != now.inference:
             stack.enter_context(torch.inference_mode(wanted.inference))
         stack.enter_context(torch.set_grad_enabled(wanted.grad))
-        if wanted.cast != now.cast:
+        is_outermost = not is_in_autocast()
+        if is_outermost or wanted.cast != now.cast:
             dtype = getattr(torch, wanted.cast) if wanted.cast else None
             stack.enter_context(
                 torch.autocast("cuda", dtype, bool(dtype), wanted.caches_casts)
             )
-            if _step_may_enter_autocast(tracker):
-                torch.autocast_decrement_nesting()
-                stack.callback(torch.autocast_increment_nesting)
+        if is_outermost:
+            stack.enter_context(_as_deep_as_capture(tracker))
         yield

@@ -18,7 +18,6 @@ from ..names import owners_of
 from ._autocast import AutocastCache, is_in_autocast
 from ._leftovers import describe_leftovers
 from ._modes import modes_of_capture
-from ._resizing import is_refused_resize, report_resize, sizes_locked
 from ._restore import ProgramState
 
 
@@ -57,8 +56,6 @@ def check_against(self: Graph, step: Callable[[], object]) -> None:
         except BaseException as error:
             if leftovers := again.release(has_raised=not again.has_returned):
                 _add_to(error, leftovers)
-            elif is_refused_resize(error):
-                report_resize(tracker, error)
             raise
         if leftovers := again.release(has_raised=False):
             raise RuntimeError(leftovers)
@@ -120,7 +117,7 @@ class _Recapture:
                     # The first capture found None there, or it would not have made one.
                     if gradient is not None and first.made_since_start(gradient):
                         leaf.grad = None
-            with autocast.bypassed(), sizes_locked(state.reached):
+            with autocast.bypassed(), _sizes_locked(state):
                 self._capture(step)
             self.has_returned = True
         finally:
@@ -156,6 +153,26 @@ class _Recapture:
         # Otherwise the pinned allocator keeps 47 KB for each pool that there has been.
         torch._C._host_emptyCache()
         return text
+
+
+@contextlib.contextmanager
+def _sizes_locked(state: ProgramState) -> Iterator[None]:
+    """A resize frees the old memory at once, and its copy would never be launched."""
+    gradients = [it for _, it in state.gradients if it is not None]
+    lock = native().SizeLock(state.reached + gradients)
+    try:
+        yield
+    except RuntimeError as error:
+        if "not resizable" in str(error):
+            _add_to(
+                error,
+                "check_against() lets no CUDA tensor that holds values be resized, "
+                "since it would lose them. If the step needs a larger one than at the "
+                "capture, capture the graph again.",
+            )
+        raise
+    finally:
+        lock.release()
 
 
 def _is_about_default_stream(error: BaseException) -> bool:

@@ -115,9 +115,16 @@ class ProgramState:
         before = dict(zip(map(id, holder.keys) if keys else itertools.count(), then))
         after = dict(zip(map(id, keys) if keys else itertools.count(), now))
         lost = [it for key, it in before.items() if after.get(key) is not it]
-        return any(map(is_new, tensors_behind(now, self._objects))) or any(
-            map(is_old, tensors_behind(lost))
-        )
+        gains = any(map(is_new, tensors_behind(now, self._objects)))
+        return gains or self._loses(thing, lost, is_old)
+
+    def _loses(self, thing: object, items: list[object], is_old: _Test) -> bool:
+        """An item that only refers back to its owners does not hold their tensors."""
+        owners = set()
+        while thing is not None:
+            owners.add(id(thing))
+            thing = self._objects[id(thing)][1]
+        return any(map(is_old, tensors_behind(items, owners)))
 
     def _parents(self, thing: object) -> Iterator[object]:
         """The containers above a container, and then the object that has them."""

@@ -33,6 +33,16 @@ std::vector<at::Generator> generatorsOf(const GraphChecker& checker) {
   return generators;
 }
 
+auto namedModesOf(GraphChecker& checker) {
+  std::vector<std::tuple<bool, bool, std::string, bool, int>> modes;
+  for (const auto& [grad, inference, dtype, caches, depth] : modesOf(checker)) {
+    const bool casts = dtype != c10::ScalarType::Undefined;
+    const std::string name = casts ? c10::getDtypeNames(dtype).first : "";
+    modes.emplace_back(grad, inference, name, caches, depth);
+  }
+  return modes;
+}
+
 size_t countLaunches(const GraphChecker& checker, std::string_view name) {
   const auto& ops = checker.record().ops;
   return std::count_if(ops.begin(), ops.end(), [&](const Op& op) {
@@ -48,20 +58,7 @@ const Layer kCompareLayer([](py::module& module) {
       .def(
           "has_backward",
           [](GraphChecker& it) { return it.record().has_backward; })
-      .def(
-          "modes",
-          [](GraphChecker& it) {
-            std::vector<std::tuple<bool, bool, std::string, int>> modes;
-            for (const auto& [grad, inference, dtype, depth] : modesOf(it)) {
-              const bool casts = dtype != c10::ScalarType::Undefined;
-              modes.emplace_back(
-                  grad,
-                  inference,
-                  casts ? c10::getDtypeNames(dtype).first : "",
-                  depth);
-            }
-            return modes;
-          })
+      .def("modes", namedModesOf)
       .def(
           "note_launches",
           [](GraphChecker& it, const py::args&) { it.noteLaunches(); })
@@ -73,6 +70,8 @@ const Layer kCompareLayer([](py::module& module) {
         launchAllocations(reinterpret_cast<CUgraph>(graph));
       },
       NoGil());
+  module.def(
+      "reach_autocast_depth", [](int it) { autocastDepthToReach() = it; });
   module.def(
       "request_private_capture", [] { threadRequest().is_private = true; });
   module.def(

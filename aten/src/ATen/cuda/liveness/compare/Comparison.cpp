@@ -49,19 +49,27 @@ constexpr size_t kLongestList = 8;
 constexpr Address kAlignment = 256;
 
 struct ModeObserver final : OpObserver {
-  std::set<OpModes> modes;
+  std::vector<OpModes> modes;
 
   void onOp(const OpStart& start, Capture& capture) override {
-    if (start.is_outermost && capture.log.isOnFirstThread()) {
-      const bool casts = at::autocast::is_autocast_enabled(at::kCUDA);
-      at::autocast::increment_nesting();
-      const int depth = at::autocast::decrement_nesting();
-      modes.insert(
-          {GradMode::is_enabled(),
-           InferenceMode::is_enabled(),
-           casts ? at::autocast::get_autocast_dtype(at::kCUDA)
-                 : ScalarType::Undefined,
-           depth});
+    namespace autocast = at::autocast;
+    if (!start.is_outermost || !capture.log.isOnFirstThread()) {
+      return;
+    }
+    // The depth can be read only by changing it, so this goes one too far.
+    const int least = modes.empty() ? autocastDepthToReach() : 0;
+    while (autocast::increment_nesting() <= least) {
+    }
+    const OpModes now{
+        GradMode::is_enabled(),
+        InferenceMode::is_enabled(),
+        autocast::is_autocast_enabled(at::kCUDA)
+            ? autocast::get_autocast_dtype(at::kCUDA)
+            : ScalarType::Undefined,
+        autocast::is_autocast_cache_enabled(),
+        autocast::decrement_nesting()};
+    if (std::find(modes.begin(), modes.end(), now) == modes.end()) {
+      modes.push_back(now);
     }
   }
 };
@@ -80,7 +88,7 @@ struct Compared final : Check {
     return *static_cast<const Compared*>(check);
   }
 
-  const std::set<OpModes> modes;
+  const std::vector<OpModes> modes;
   const History history;
 };
 
@@ -596,8 +604,13 @@ class Comparison {
 
 } // namespace
 
-std::set<OpModes> modesOf(GraphChecker& graph) {
+std::vector<OpModes> modesOf(GraphChecker& graph) {
   return Compared::of(graph).modes;
+}
+
+int& autocastDepthToReach() {
+  static thread_local int depth = 0;
+  return depth;
 }
 
 void compare(GraphChecker& graph, GraphChecker& again) {

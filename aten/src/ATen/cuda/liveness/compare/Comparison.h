@@ -6,11 +6,18 @@
 namespace c10::cuda::liveness {
 
 // The grad mode, the inference mode, the dtype of CUDA's autocast, which is
-// Undefined while that is off, and how many autocasts had been entered.
-using OpModes = std::tuple<bool, bool, ScalarType, int>;
+// Undefined while that is off, whether it caches, and how many autocasts had
+// been entered.
+using OpModes = std::tuple<bool, bool, ScalarType, bool, int>;
 
-// Those under which the capturing thread began its outermost ops.
-TORCH_CUDA_CPP_API std::set<OpModes> modesOf(GraphChecker& graph);
+// Those under which the capturing thread began its outermost ops, in order of
+// their first use.
+TORCH_CUDA_CPP_API std::vector<OpModes> modesOf(GraphChecker& graph);
+
+// The first op of the thread's next capture will count as inside at least so
+// many autocasts. The outermost one clears the cache of casts as it exits, and
+// nothing else tells how many of them a step enters itself.
+TORCH_CUDA_CPP_API int& autocastDepthToReach();
 
 // Throws if the new capture, which is private and still has its memory, is
 // another graph.
