@@ -1,6 +1,7 @@
 # Owner(s): ["module: cuda graphs"]
 """`check_results` on steps of copies, which the simulated device computes too."""
 
+import collections
 import dataclasses
 import itertools
 import os
@@ -144,6 +145,7 @@ CUDA graph replay differs from the reference in 1 tensor(s).
             (lambda it: it[4], ""),
             (lambda it: [it[4, :3], {"rest": it[4, 3:]}], ""),
             (lambda it: it.t()[:, 4], ""),
+            (lambda it: [it.as_strided((2, 3), (3, 2), 32), it[4, 1::5]], ""),
             (lambda it: it[3], "row 4"),
             (lambda it: it[:, 2:], r"\[4, 0:2\]"),
             (lambda it: it[::2, ::2], r"\[4, \(1, 3, 5, 7\)\]"),
@@ -238,6 +240,15 @@ CUDA graph replay differs from the reference in 1 tensor(s).
         self.assertRegex(
             text, r"(?s)bfloat16\[8, 2, 8\].*changed \[6, 0, :\] of `cache`"
         )
+
+    def test_integers_inside_a_buffer_of_floats(self):
+        buffer, x = table(16), filled(1)
+        values, lengths = buffer[:8], buffer[8:].view(torch.int32)
+        wrong = put(table(8, dtype=torch.int32), 900)
+        graph, _ = capture(lambda: (values.copy_(x), lengths.copy_(wrong)))
+        put(buffer, 0)
+        reference = quietly(lambda: (buffer[:8].copy_(x), put(lengths, 5)))
+        self.assertIn("`lengths` (int32[8])", self.assertDiffers(graph, reference, ()))
 
     def test_names_from_modules_and_attributes(self):
         model = nn.Sequential(nn.Identity(), nn.Identity())
@@ -411,6 +422,42 @@ class TestRebinding(ResultsTestCase):
         self.assertAgrees(graph, reference, lambda: log.out)
         self.assertIs(log.out, out)
         self.assertEqual([first(it) for it in (*log.all, log.last)], [1, 1])
+
+    @parametrize("is_right", [True, False])
+    def test_only_the_graphs_item_of_a_list_goes_back(self, is_right):
+        x, wrong, old = filled(1), filled(7), filled(0)
+        state = [old, filled(5), 0]
+        graph, _ = capture(lambda: old.copy_(x if is_right else wrong))
+
+        def reference():
+            state[:] = x.clone(), filled(9), state[2] + 1, "done"
+
+        if is_right:
+            self.assertAgrees(graph, reference, ())
+        else:
+            self.assertDiffers(graph, reference, (), cause="rebound")
+        self.assertIs(state[0], old)
+        self.assertEqual([first(state[1]), *state[2:]], [9, 1, "done"])
+
+    def test_a_list_that_is_shifted_goes_back_whole(self):
+        x = filled(1)
+        state = [x]
+        graph, out = capture(x.clone)
+        self.assertAgrees(graph, lambda: state.insert(0, filled(2)) or x.clone(), out)
+        self.assertEqual([*map(id, state)], [id(x)])
+
+    def test_a_request_that_refers_to_its_engine_stays_done(self):
+        engine = types.SimpleNamespace(x=filled(1), done=[])
+        requests = (types.SimpleNamespace(n=n, engine=engine) for n in range(3))
+        engine.waiting = collections.deque(requests)
+        graph, out = capture(engine.x.clone)
+
+        def reference():
+            engine.done.append(engine.waiting.popleft().n)
+            return engine.x.clone()
+
+        self.assertAgrees(graph, reference, out)
+        self.assertEqual(([it.n for it in engine.waiting], engine.done), ([1, 2], [0]))
 
     def test_an_output_of_a_later_graph_in_the_pool(self):
         x, y, model = filled(1), filled(2), types.SimpleNamespace()
@@ -660,6 +707,16 @@ class TestInterface(ResultsTestCase):
             text, r"`results\['a'\]` \(float32\[2, 3\]\) differs in 5 of 6"
         )
 
+    def test_the_slots_of_a_base_class(self):
+        base = dataclasses.make_dataclass("Base", ["logits"], slots=True)
+        output = dataclasses.make_dataclass("Output", ["y"], bases=(base,), slots=True)
+        results = output(*self.out)
+        self.assertAgrees(self.graph, lambda: (self.x, self.y), results)
+        reference = lambda: output(self.x.cpu() * 2, self.y)
+        self.assertIn(
+            "results.logits", self.assertDiffers(self.graph, reference, results)
+        )
+
     def test_another_shape(self):
         text = self.assertDiffers(
             self.graph, lambda: self.x[:1], self.out[0], cause="shape"
@@ -680,6 +737,7 @@ class TestInterface(ResultsTestCase):
             (ValueError, "has no memory", never, torch.empty(1, device="meta"), {}),
             (ValueError, "returned 0 tensor", lambda: None, out, {}),
             (ValueError, r"\['b'\].*\['a'\]", lambda: {"b": out}, {"a": out}, {}),
+            (ValueError, r"\[1\].*\[0\]", lambda: {1: out}, {0: out}, {}),
         ):
             self.assertRaisesRegex(error, text, check, *args, **options)
         with self.assertRaisesRegex(RuntimeError, "no checked capture"):
@@ -739,6 +797,31 @@ class TestAssertGraphSafe(LivenessTestCase):
 
         graph_liveness.assert_graph_safe(function, x, into=[out], times=2)
         self.assertEqual((first(x), first(out), len(seen)), (1, 5, 4))
+
+    def test_arguments_that_are_resized_or_rebound_are_put_back(self):
+        for function in (
+            lambda x, held: held["out"].resize_(8).copy_(x),
+            lambda x, held: held["out"].resize_(1).copy_(x[:1]),
+            lambda x, held: setattr(held["out"], "data", x.clone()),
+            lambda x, held: held.update(out=x.clone()),
+        ):
+            held = {"out": (out := put(table(2), [7, 8]))}
+            graph_liveness.assert_graph_safe(function, filled(1), held)
+            self.assertIs(held["out"], out)
+            self.assertEqual(out.tolist(), [7, 8])
+
+    def test_a_conjugate_view_gets_new_values(self):
+        x, seen = put(table(8, dtype=torch.complex64), 1), set()
+
+        def function(view):
+            if not torch.cuda.is_current_stream_capturing():
+                seen.add(first(view.conj()))
+            view.conj().clone()
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            graph_liveness.assert_graph_safe(function, x.conj())
+        self.assertEqual((len(seen), first(x)), (4, 1))
 
     def test_a_launch_on_another_stream(self):
         from cuda.bindings import driver

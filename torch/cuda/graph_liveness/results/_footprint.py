@@ -164,6 +164,10 @@ class Footprint:
         # A cache is often made as bytes, and then viewed as what it holds.
         views = [it for it in views if it.itemsize > 1 or is_inexact(it.dtype)] or views
         found, free = [], [span]
+        dtype = views[0].dtype if views else self._dtype_in_capture(span)
+        # A part of it that is viewed as another type holds that type.
+        most = views[0].nbytes if views else 0
+        views.sort(key=lambda it: it.dtype == dtype or it.nbytes >= most)
         for view in filter(is_dense, views):
             its = Span.of(view)
             if room := next((it for it in free if it.holds(its)), None):
@@ -171,7 +175,6 @@ class Footprint:
                 free.append(room._replace(size=its.address - room.address))
                 free.append(its._replace(address=its.end, size=room.end - its.end))
                 found.append(view)
-        dtype = views[0].dtype if views else self._dtype_in_capture(span)
         for rest in (it for it in free if it.size):
             fits = rest.address % dtype.itemsize == rest.size % dtype.itemsize == 0
             found.append(plain(rest.bytes().view(dtype if fits else torch.uint8)))

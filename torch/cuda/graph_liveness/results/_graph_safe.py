@@ -15,6 +15,7 @@ from .._errors import CUDAGraphInputError
 from .._graphs import ignore, tracker_of
 from .._native import native
 from ..compare._recapture import _recover
+from ..compare._restore import ProgramState
 from ._memory import Generators, merged, save, Span, wait_for
 from ._nesting import leaves
 from ._new_values import give_new_values
@@ -53,10 +54,17 @@ def assert_graph_safe(
             with torch.no_grad():
                 refill(*args, **kwargs)
         else:
-            give_new_values([plain(it) for it in given if id(it) in direct], turn)
+            give_new_values([_in_place(it) for it in given if id(it) in direct], turn)
 
-    with _kept(given, {*devices}) as rewind, torch.cuda.stream(_stream(devices[0])):
+    kept = _kept(ProgramState(args, kwargs, searches_heap=False), given, {*devices})
+    with kept as rewind, torch.cuda.stream(_stream(devices[0])):
         _check(step, {"args": args, "kwargs": kwargs}, renew)
+
+
+def _in_place(tensor: torch.Tensor) -> torch.Tensor:
+    """Resolving a conjugate or a negative view would give a copy."""
+    tensor = tensor.detach().conj() if tensor.is_conj() else tensor.detach()
+    return plain(tensor._neg_view() if tensor.is_neg() else tensor)
 
 
 @functools.cache
@@ -67,32 +75,48 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _kept(
-    tensors: list[torch.Tensor], devices: set[torch.device]
+    state: ProgramState, tensors: list[torch.Tensor], devices: set[torch.device]
 ) -> Iterator[Callable[[], None]]:
     """Yields a function that puts their values back before the end."""
-    gradients = [(it, it.grad) for it in tensors if it.is_leaf]
     address_of = native().data_address
-    everything = *tensors, *(it for _, it in gradients if it is not None)
+    gradients = [it.grad for it in tensors if it.is_leaf and it.grad is not None]
     # An alias keeps the memory, if the function gives the tensor other memory.
-    aliases = [it.detach() for it in everything if address_of(it)]
+    aliases = [(it, it.detach()) for it in (*tensors, *gradients) if address_of(it)]
+    spans = [Span.of(it) for _, it in aliases]
+    sizes = [it.untyped_storage().nbytes() for _, it in aliases]
     wait_for(devices)
-    saved, generators = save(merged(map(Span.of, aliases))), Generators(devices)
+    saved, generators = save(merged(spans)), Generators(devices)
 
     def rewind() -> None:
         wait_for(devices)
-        live = merged(Span.of(it) for it in aliases if address_of(it))
+        live = merged(Span.of(it) for _, it in aliases if address_of(it))
         for it in saved:
             if it.span in live:
                 it.put_back()
+        wait_for(devices)
+
+    def undo_resizes() -> None:
+        for (tensor, alias), span, size in zip(aliases, spans, sizes):
+            if alias.untyped_storage().nbytes() < size:
+                alias.untyped_storage().resize_(size)
+            if span.size and address_of(alias) != span.address:
+                copy = next(it for it in saved if it.span.holds(span))
+                start = span.address - copy.span.address
+                Span.of(alias).bytes().copy_(copy.read(start, start + span.size))
+            if (
+                len({(address_of(it), it.shape, it.stride()) for it in (tensor, alias)})
+                > 1
+            ):
+                tensor.data = alias
         wait_for(devices)
 
     try:
         wait_for(devices)
         yield rewind
     finally:
+        state.restore(lambda _: True, lambda _: True)
         rewind()
-        for leaf, gradient in gradients:
-            leaf.grad = gradient
+        undo_resizes()
         generators.put_back()
 
 

@@ -10,12 +10,16 @@ from collections.abc import Iterator, Mapping, ValuesView
 import torch
 
 from .._text import format_list
-from ..compare._holders import attributes_of
+from ..compare._holders import attributes_of, slots_of
 from ..names._tables import plain_tensors
 
 
 _SEQUENCES = (list, tuple, collections.deque, ValuesView)
 _CODE = (type, types.FunctionType, types.ModuleType)
+
+
+class _Named(str):
+    """A path with a key or an attribute in it, and not only positions."""
 
 
 def children(thing: object) -> dict[str, object]:
@@ -26,8 +30,10 @@ def children(thing: object) -> dict[str, object]:
         return {f"[{i}]": it for i, it in enumerate(thing)}
     if isinstance(thing, _CODE):
         return {}
-    slots = getattr(type(thing), "__slots__", ())
-    attributes = attributes_of(thing) or {it: getattr(thing, it, None) for it in slots}
+    # Those of a base class come first, as among a dataclass's fields.
+    slots = sorted(slots_of(type(thing)), key=lambda it: len(it.__objclass__.__mro__))
+    attributes = {it.__name__: getattr(thing, it.__name__, None) for it in slots}
+    attributes |= attributes_of(thing) or {}
     # An object's numbers are its settings and counters, and no results.
     return {
         f".{name}": it
@@ -48,7 +54,8 @@ def _walk(
     thing: object, path: str, above: frozenset[int], is_result: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(thing, torch.Tensor):
-        yield from ((name, part) for part, name in plain_tensors(thing, path))
+        for part, name in plain_tensors(thing, path):
+            yield path if name == path else _Named(name), part
     elif isinstance(thing, numbers.Number) or hasattr(thing, "__array_interface__"):
         if is_result:
             dtype = torch.float64 if isinstance(thing, float) else None
@@ -57,8 +64,9 @@ def _walk(
         if is_result and isinstance(thing, Iterator):
             thing = list(thing)
         is_result &= isinstance(thing, (Mapping, *_SEQUENCES))
+        kind = type(path) if isinstance(thing, _SEQUENCES) else _Named
         for step, child in children(thing).items():
-            yield from _walk(child, path + step, above | {id(thing)}, is_result)
+            yield from _walk(child, kind(path + step), above | {id(thing)}, is_result)
 
 
 def paired(
@@ -68,7 +76,7 @@ def paired(
     if results.keys() == returned.keys():
         return {path: returned[path] for path in results}
     # Where names are on both sides, their order means nothing.
-    is_named = all(any("'" in it or "." in it for it in x) for x in (results, returned))
+    is_named = all(any(type(it) is _Named for it in x) for x in (results, returned))
     if len(results) == len(returned) and not is_named:
         return dict(zip(results, returned.values()))
 

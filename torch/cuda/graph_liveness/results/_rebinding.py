@@ -31,6 +31,16 @@ def _pairs(then: object, now: object, seen: set[int]) -> Iterator[_Pair]:
             yield from _pairs(old, new.get(step), seen)
 
 
+def _kept_places(holder: Holder, now: list[object]) -> bool:
+    """Whether a sequence has only grown or had items replaced, and was not shifted."""
+    if issubclass(type(holder.target), set) or len(now) < len(holder.values):
+        return False
+    present = {*map(id, now)}
+    pairs = zip(holder.values, now)
+    moved = [old for old, new in pairs if old is not new and id(old) in present]
+    return next(tensors_behind(moved), None) is None
+
+
 class Variables(ProgramState):
     """Unlike a capture, the reference really runs, so most of what it does may stay."""
 
@@ -59,7 +69,7 @@ class Variables(ProgramState):
             if keys:
                 by_key = dict(zip(map(id, keys), now))
                 now = [by_key.get(id(key)) for key in holder.keys]
-            elif len(now) != len(holder.values):
+            elif len(now) != len(holder.values) and not _kept_places(holder, now):
                 continue
             for old, new in zip(holder.values, now):
                 pairs += _pairs(old, new, set())
@@ -68,14 +78,21 @@ class Variables(ProgramState):
     def put_back(self, is_old: _Test) -> None:
         """Only the places that held such a tensor. A counter beside one goes on."""
         for thing, holder, keys, now in self._changed():
-            if keys and not self._is_optimizer_state(thing):
+            if self._is_optimizer_state(thing):
+                continue
+            if keys:
                 kept = {id(key): (key, it) for key, it in zip(keys, now)}
                 for key, old in zip(holder.keys, holder.values):
                     is_lost = id(key) not in kept or kept[id(key)][1] is not old
-                    if is_lost and any(map(is_old, tensors_behind([old]))):
+                    if is_lost and self._loses(thing, [old], is_old):
                         kept[id(key)] = key, old
                 holder.keys = [key for key, _ in kept.values()]
                 holder.values = [it for _, it in kept.values()]
+            elif not holder.keys and _kept_places(holder, now):
+                for i, old in enumerate(holder.values):
+                    if old is not now[i] and self._loses(thing, [old], is_old):
+                        now[i] = old
+                holder.values = now
         self.restore(lambda _: False, is_old)
 
     def name_of(self, thing: object) -> str:

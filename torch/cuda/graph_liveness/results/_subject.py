@@ -91,11 +91,27 @@ def flat(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 def is_in(addresses: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
-    rest = addresses - view.data_ptr()
-    for dim in memory_order(view):
-        if step := view.stride(dim) * view.itemsize:
-            rest = rest - (rest // step).clamp(0, view.shape[dim] - 1) * step
-    return (rest >= 0) & (rest < view.itemsize)
+    steps = [
+        (view.shape[i], view.stride(i) * view.itemsize) for i in memory_order(view)
+    ]
+    return _is_reached(addresses - view.data_ptr(), [*steps, (view.itemsize, 1)])
+
+
+def _is_reached(offsets: torch.Tensor, steps: list[tuple[int, int]]) -> torch.Tensor:
+    """Whether each is a sum of so many steps of these sizes, at the most."""
+    if not steps:
+        return offsets == 0
+    (count, step), *inner = steps
+    if step == 0:
+        return _is_reached(offsets, inner)
+    last = (offsets // step).clamp(0, count - 1)
+    # Where strides interleave, the inner steps of an earlier index reach as far.
+    reach = sum((n - 1) * size for n, size in inner) // step
+    starts = (
+        (last - back).clamp(min=0) * step for back in range(min(reach + 1, count))
+    )
+    found = (_is_reached(offsets - start, inner) for start in starts)
+    return functools.reduce(torch.logical_or, found)
 
 
 class Subject:
