@@ -37,7 +37,7 @@ auto namedModesOf(GraphChecker& checker) {
   std::vector<std::tuple<bool, bool, std::string, bool, int>> modes;
   for (const auto& [grad, inference, dtype, caches, depth] : modesOf(checker)) {
     const bool casts = dtype != c10::ScalarType::Undefined;
-    const std::string name = casts ? c10::getDtypeNames(dtype).first : "";
+    const std::string name(casts ? c10::getDtypeNames(dtype).first : "");
     modes.emplace_back(grad, inference, name, caches, depth);
   }
   return modes;
