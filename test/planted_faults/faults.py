@@ -68,7 +68,7 @@ FAULTS = [
           "bit_cast<uint64_t>(left.toDouble())", COMPARE),
     # What is kept from one capture to the next.
     Fault("named-modules-are-not-guarded", PYTHON + "strict/_module_log.py", ", *named_owners(tracker)", "", SCALE),
-    Fault("dead-tensors-keep-their-names", PYTHON + "names/_tables.py", " and not count(graph, old.made)", "",
+    Fault("dead-tensors-keep-their-names", PYTHON + "names/_tables.py", "if count(graph, table.made):", "if False:",
           SCALE),
     # The replay.
     Fault("replay-never-raises", PYTHON + "_reporter.py", "if raises:", "if False:", DEBUG),
