@@ -103,10 +103,8 @@ def _kept(
                 copy = next(it for it in saved if it.span.holds(span))
                 start = span.address - copy.span.address
                 Span.of(alias).bytes().copy_(copy.read(start, start + span.size))
-            if (
-                len({(address_of(it), it.shape, it.stride()) for it in (tensor, alias)})
-                > 1
-            ):
+            now, then = ((address_of(t), t.shape, t.stride()) for t in (tensor, alias))
+            if now != then:
                 tensor.data = alias
         wait_for(devices)
 
