@@ -74,12 +74,21 @@ void appendPath(TensorWalker::Path path, std::string& text) {
 }
 
 // Null if it has none. It runs no __getattr__ of the module's.
+py::object registryOf(py::handle module, py::handle registry) {
+  auto mapping = py::reinterpret_steal<py::object>(
+      PyObject_GenericGetAttr(module.ptr(), registry.ptr()));
+  if (!mapping) {
+    PyErr_Clear();
+  }
+  return mapping;
+}
+
+// Null if none of its registries has that key.
 py::object memberOf(py::handle module, py::handle key) {
   const Registries& in = Registries::get();
   for (const py::handle registry :
        {in.modules, in.parameters, in.buffers, in.attributes}) {
-    const auto mapping = py::reinterpret_steal<py::object>(
-        PyObject_GenericGetAttr(module.ptr(), registry.ptr()));
+    const py::object mapping = registryOf(module, registry);
     if (mapping && PySequence_Contains(mapping.ptr(), key.ptr()) == 1) {
       return mapping[key];
     }
@@ -133,12 +142,7 @@ void forEachItem(py::handle mapping, VisitItem visit) {
 }
 
 void forEachItem(py::handle module, py::handle registry, VisitItem visit) {
-  const auto mapping = py::reinterpret_steal<py::object>(
-      PyObject_GenericGetAttr(module.ptr(), registry.ptr()));
-  if (!mapping) {
-    PyErr_Clear();
-  }
-  forEachItem(mapping, visit);
+  forEachItem(registryOf(module, registry), visit);
 }
 
 std::pair<py::dict, py::list> namesByAddress(py::handle module) {
@@ -178,10 +182,12 @@ bool leadsTo(py::handle module, py::handle path, Address address) {
   if (isWrapper(tensor)) {
     return true;
   }
+  if (depth == keys.size()) {
+    return dataAddress(tensor) == address;
+  }
   // Only the path of a gradient goes on beyond a tensor.
-  return depth == keys.size() ? dataAddress(tensor) == address
-                              : tensor.is_leaf() && tensor.grad().defined() &&
-          dataAddress(tensor.grad()) == address;
+  return tensor.is_leaf() && tensor.grad().defined() &&
+      dataAddress(tensor.grad()) == address;
 }
 
 } // namespace torch::cuda::liveness
